@@ -1,0 +1,1 @@
+"""Recipes that build the benchmark workloads and the shipped example."""
