@@ -1,0 +1,85 @@
+"""One workload's results as Markdown."""
+
+from pathlib import Path
+
+from benchmarks.latency import HEADLINE, Setting, Timings
+from benchmarks.outcome import Outcome
+from benchmarks.quality import Quality, evaluate, is_encoder
+from benchmarks.runs import Peer
+from models.workload import Workload
+
+TOLERABLE_LOSS = 1.5
+
+Row = dict[str, str]
+
+
+def best_peer(outcomes: list[Outcome], timings: Timings) -> Outcome | None:
+    """The fastest peer that loses at most `TOLERABLE_LOSS` points, or else the least lossy."""
+    peers = [outcome for outcome in outcomes if isinstance(outcome.run, Peer)]
+    if tolerable := [peer for peer in peers if round(peer.quality.lost, 2) <= TOLERABLE_LOSS]:
+        return min(tolerable, key=lambda peer: timings[peer.model])
+    return min(peers, key=lambda peer: peer.quality.lost, default=None)
+
+
+def render(workload: Workload, outcomes: list[Outcome], latency: dict[Setting, Timings]) -> str:
+    """A table of size, quality and tool cost, and a table of latency."""
+    best = best_peer(outcomes, latency[HEADLINE])
+    references = [workload.model, best.model] if best else [workload.model]
+    original = evaluate(workload, workload.model)
+    results = [{"Run": "float"} | _model_cells(workload, workload.model, original)]
+    speeds = [{"Run": "float"} | _latency_cells(workload.model, [], latency)]
+    for outcome in outcomes:
+        title = {"Run": _title(outcome, best)}
+        cells = _model_cells(workload, outcome.model, outcome.quality)
+        results.append(title | cells | _cost_cells(outcome))
+        speeds.append(title | _latency_cells(outcome.model, references, latency))
+    legend = "Latency (speed against float" + (" / against the best peer):" if best else "):")
+    return "\n\n".join([f"### {workload.name}", _table(results), legend, _table(speeds)])
+
+
+def _title(outcome: Outcome, best: Outcome | None) -> str:
+    if outcome is best:
+        return f"{outcome.run.label} (best peer)"
+    return outcome.run.label + (" (**rejected**)" if outcome.rejected else "")
+
+
+def _model_cells(workload: Workload, model: Path, quality: Quality) -> Row:
+    size = _size(model)
+    cells = {"Size": f"{size / 1e6:.2f} MB", "Smaller": f"{_size(workload.model) / size:.2f}x"}
+    if is_encoder(workload):
+        cells |= {"Spearman": f"{quality.score:.2f}", "Cosine": f"{quality.closeness:.4f}"}
+    else:
+        cells |= {"Accuracy": f"{quality.score:.2f}%", "Agreement": f"{quality.closeness:.2%}"}
+    return cells | {"Points lost": f"{quality.lost:z.2f}"}
+
+
+def _cost_cells(outcome: Outcome) -> Row:
+    return {
+        "Samples": str(outcome.run.samples or "none"),
+        "Tool time": f"{outcome.cost.seconds:.1f} s",
+        "Peak memory": f"{outcome.cost.peak_bytes / 1e9:.2f} GB",
+    }
+
+
+def _latency_cells(model: Path, references: list[Path], latency: dict[Setting, Timings]) -> Row:
+    cells = {}
+    for (batch, threads), timings in latency.items():
+        milliseconds = 1e3 * timings[model]
+        text = f"{milliseconds:.3g} ms" if milliseconds < 100 else f"{milliseconds:.0f} ms"
+        speeds = " / ".join(f"{timings[other] / timings[model]:.2f}x" for other in references)
+        column = f"Batch {batch}, {threads} thread{'s' if threads > 1 else ''}"
+        cells[column] = f"{text} ({speeds})" if speeds else text
+    return cells
+
+
+def _size(model: Path) -> int:
+    """Bytes on disk, external data included."""
+    files = (model, model.with_name(f"{model.name}.data"))
+    return sum(file.stat().st_size for file in files if file.exists())
+
+
+def _table(rows: list[Row]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    rule = ["---"] + ["---:"] * (len(columns) - 1)
+    lines = [columns, rule, *([row.get(column, "") for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
