@@ -1,0 +1,5 @@
+"""``python -m onnxshrink``."""
+
+from onnxshrink.cli import main
+
+main()

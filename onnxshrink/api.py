@@ -1,0 +1,74 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from onnxshrink import pipeline
+from onnxshrink.data.sources import DataSource
+from onnxshrink.errors import BudgetError
+from onnxshrink.graph.io import ModelSource, load_model, stored_size
+from onnxshrink.job import prepare_job
+from onnxshrink.manager import run_pipeline
+from onnxshrink.metrics.custom import ScoreFunction
+from onnxshrink.progress import Track, silent
+from onnxshrink.result import Result
+from onnxshrink.runtime.session import RunError
+from onnxshrink.settings import Settings
+from onnxshrink.summary import advice, summarize
+
+
+def optimize(
+    model: ModelSource,
+    passes: pipeline.PassSpec | None = None,
+    *,
+    data: DataSource | None = None,
+    eval_data: DataSource | None = None,
+    metric: str | ScoreFunction = "auto",
+    max_drop: float | Literal["off"] | None = None,
+    goal: Literal["speed", "size"] = "speed",
+    time_limit: float | str = "15m",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    exclude: str | Sequence[str] = (),
+    portable: bool = False,
+    threads: int = 1,
+    seed: int = 0,
+    device: str = "cpu",
+    progress: Track = silent,
+) -> Result:
+    """Compress a model, and measure the result against it in onnxruntime.
+
+    The arguments are those of ``onnxshrink optimize``. Nothing is printed or written, and
+    ``model`` is left as it is.
+
+    Raises:
+        InputError: The model, the data or the request is at fault.
+        BudgetError: The result lost more than ``max_drop``. The error holds it as ``result``.
+    """
+    start = time.perf_counter()
+    steps = pipeline.build_pipeline(pipeline.DEFAULT if passes is None else passes)
+    settings = Settings(
+        max_drop=max_drop,
+        goal=goal,
+        time_limit=time_limit,
+        input_shapes=input_shapes or {},
+        exclude=exclude,
+        portable=portable,
+        threads=threads,
+        seed=seed,
+        device=device,
+    )
+    original = load_model(model)
+    size = stored_size(model, original)
+    job = prepare_job(original, data, eval_data, metric, settings, progress)
+    try:
+        verdict = run_pipeline(job, steps)
+    except RunError:
+        job.blame_data()
+        raise
+    result = Result(verdict.run.lowered, summarize(job, verdict, size, start))
+    if not result.report.quality.passed:
+        raise BudgetError(advice(job, steps, result.report), result)
+    return result

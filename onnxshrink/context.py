@@ -1,0 +1,108 @@
+"""What a pass may ask of the run that it is part of."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnxshrink.allocator import Ladder, Plan, climb
+from onnxshrink.arrays import Shapes
+from onnxshrink.contract import Outcome
+from onnxshrink.data.samples import Samples
+from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.lowering import lower
+from onnxshrink.job import Job
+from onnxshrink.runtime.sensitivity import MAX_PROBES, sensitivities
+from onnxshrink.runtime.shapes import observe_shapes
+
+T = TypeVar("T")
+
+_FIT_WORK, _FIT_LEAST, _FIT_MOST = 6e11, 64, 16384
+_PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 1e12, 4, 256
+#: What a pass may still spend, as a share of the limit, when earlier ones have used it all.
+_ALLOWANCE = 0.1
+
+
+def matches(pattern: str, layer: Layer) -> bool:
+    """Whether an ``exclude`` pattern names the layer, its weight or its output."""
+    names = layer.name, name_of(layer.weight), name_of(layer.output)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+@dataclass
+class Context:
+    job: Job
+    #: The drop, against the original, that the model may show after this pass. None if the pass
+    #: should take its default amount: the gate is off, or a later pass wins quality back.
+    budget: float | None
+    #: Set after a result has measured slower than the original: only shrink what is stored.
+    keep_kernels: bool = False
+    #: Whether the pass has let the budget decide anything.
+    steered: bool = False
+    _spent: float | None = None
+
+    def layers(self, model: ir.Model) -> tuple[list[Layer], dict[str, str]]:
+        """The layers that a pass may change, and for each other layer why not."""
+        layers, patterns = find_layers(model), self.job.settings.exclude
+        barred = {x.weight for x in layers if any(matches(pattern, x) for pattern in patterns)}
+        reasons = {layer.name: "excluded" for layer in layers if layer.weight in barred}
+        return [layer for layer in layers if layer.name not in reasons], reasons
+
+    def shapes(self, model: ir.Model) -> Shapes:
+        """The shape of each tensor for the sample at which latency is taken."""
+        return observe_shapes(model, self.job.feed)
+
+    def fit_samples(self, effort: float = 1.0) -> Samples | None:
+        """Real samples to fit on, as many as a usual pass's time times ``effort`` allows."""
+        if self.job.fit is None:
+            return None
+        return self.job.afford(self.job.fit.head(_FIT_MOST), effort * _FIT_WORK, _FIT_LEAST)
+
+    def sensitivities(self, model: ir.Model, layers: Sequence[Layer]) -> dict[str, float]:
+        """The damage at the outputs per unit of relative squared error at each layer's output."""
+        if not layers:
+            return {}
+        job = self.job
+        work = 2 * _PROBE_WORK / min(len(layers), MAX_PROBES)
+        samples = job.afford((job.fit or job.tune.samples).head(_PROBE_MOST), work, _PROBE_LEAST)
+        return sensitivities(model, layers, samples, job.settings.seed, job.track)
+
+    def drop(self, model: ir.Model) -> float:
+        """A cautious figure for the drop of a working model, on the samples kept for steering."""
+        lowered = lower(model, self.job.settings.portable)
+        return max(self.job.tune.measure(lowered, "Checking quality").cautious, 0.0)
+
+    def used(self, start: ir.Model, result: ir.Model) -> float:
+        """The share of the budget that ``result`` uses, of what was left for it at ``start``."""
+        assert self.budget is not None
+        self.steered = True
+        power, drop = self.job.metric.power, self.drop(result)
+        if self._spent is None and drop > self.budget:
+            self._spent = self.drop(start)
+        spent = (self._spent or 0.0) ** power
+        left = max(self.budget**power - spent, _ALLOWANCE * self.budget**power, 1e-30)
+        return float(max(drop**power - spent, 0.0) / left)
+
+    def search(
+        self, start: ir.Model, ladder: Ladder[T], build: Callable[[Plan[T]], Outcome], damage: float
+    ) -> Outcome:
+        """Build about the boldest plan within budget. ``damage`` is the first guess at it."""
+
+        def attempt(plan: Plan[T]) -> tuple[Outcome, float]:
+            outcome = build(plan)
+            return outcome, self.used(start, outcome.model)
+
+        found = climb(ladder, attempt, ladder.rung_damaging(damage), self.out_of_time)
+        outcome = found or build(ladder.plan(0))
+        if self.out_of_time():
+            outcome.notes.append("The time limit cut the search short.")
+        return outcome
+
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self.job.deadline

@@ -1,0 +1,76 @@
+"""What a pass is: typed options, and a function from a model to a model."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from onnxshrink.errors import UsageError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from onnxshrink.context import Context
+
+
+class Stage(Enum):
+    """What a pass does to a model, which decides where it may stand."""
+
+    LOSSLESS = auto()
+    STRUCTURE = auto()  #: Rewrites float layers, so it must come before any grid.
+    GRID = auto()  #: Puts weights on grids.
+    RECOVERY = auto()  #: Wins quality back. It may stand anywhere.
+
+
+@dataclass
+class Outcome:
+    """A pass's result, with a line for each layer that it saw, by name."""
+
+    model: ir.Model
+    changed: dict[str, str] = field(default_factory=dict)  #: What was done.
+    untouched: dict[str, str] = field(default_factory=dict)  #: Why nothing was.
+    notes: list[str] = field(default_factory=list)
+
+
+def option_name(field_name: str) -> str:
+    return field_name.replace("_", "-")
+
+
+class Pass(BaseModel):
+    """Base of every pass. Its fields are its options, and its docstring is its help."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: ClassVar[str]
+    stage: ClassVar[Stage]
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise UsageError(self._explain(error)) from None
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> str:
+        fault = error.errors()[0]
+        message = fault["msg"].removeprefix("Value error, ")
+        if not fault["loc"]:
+            return f"{cls.name}: {message}"
+        option = option_name(str(fault["loc"][0]))
+        if fault["type"] == "extra_forbidden":
+            known = ", ".join(map(option_name, cls.model_fields)) or "none"
+            return f"{cls.name} has no option {option!r}. Its options: {known}."
+        return f"{cls.name}:{option}={fault['input']} is not valid. {message}."
+
+    def spec(self) -> str:
+        """This pass as it is written on the command line."""
+        stated = self.model_dump(exclude_defaults=True)
+        return ":".join([self.name, *(f"{option_name(k)}={v}" for k, v in stated.items())])
+
+    @abstractmethod
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        """Transform ``model``, which is the pass's own copy."""

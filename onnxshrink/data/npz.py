@@ -1,0 +1,68 @@
+"""Reading an ``.npz`` a few samples at a time."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from onnxshrink.arrays import Array
+from onnxshrink.errors import DataError, InputError
+
+
+class Column:
+    """One array of the file. Slices along axis 0 must be asked for in order."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        first = np.lib.format.read_magic(stream) == (1, 0)
+        header = (
+            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        )
+        self.shape, self._fortran, self.dtype = header(stream)
+        self._stream = stream
+        self._whole: Array | None = None
+
+    def _read(self, shape: tuple[int, ...]) -> Array:
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled objects, which are never loaded")
+        content = self._stream.read(math.prod(shape) * self.dtype.itemsize)
+        return np.frombuffer(content, self.dtype).reshape(
+            shape, order="F" if self._fortran else "C"
+        )
+
+    def whole(self) -> Array:
+        if self._whole is None:
+            self._whole = self._read(self.shape)
+        return self._whole
+
+    def __getitem__(self, rows: slice) -> Array:
+        if self._fortran:
+            return self.whole()[rows]
+        return self._read((len(range(self.shape[0])[rows]), *self.shape[1:]))
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[dict[str, Column]]:
+    """The arrays of a file by name. A fault while reading them becomes a ``DataError``."""
+    try:
+        with zipfile.ZipFile(path) as archive, ExitStack() as streams:
+            yield {
+                name.removesuffix(".npy"): Column(streams.enter_context(archive.open(name)))
+                for name in archive.namelist()
+                if name.endswith(".npy")
+            }
+    except InputError:
+        raise
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise DataError(
+            f"{path} is no readable .npz file: {error}. Write it with "
+            "numpy.savez(path, input_name=array)."
+        ) from error

@@ -1,0 +1,42 @@
+"""Which positions of a tensor hold real tokens."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxshrink.arrays import Array, Feed
+
+
+def token_mask(feed: Feed) -> Array | None:
+    """The feed's ``(batch, tokens)`` input of ones and zeros with ``mask`` in its name."""
+    for name, array in feed.items():
+        if "mask" in name.lower() and array.ndim == 2 and ((array == 0) | (array == 1)).all():
+            return array != 0
+    return None
+
+
+def real_rows(mask: Array | None, shape: tuple[int, ...]) -> Array | None:
+    """One flag per vector along the last axis, if a tensor of this shape runs over the tokens."""
+    if mask is None or len(shape) < 2:
+        return None
+    if len(shape) == 2:
+        return mask.reshape(-1) if shape[0] == mask.size else None
+    if shape[0] == len(mask) and shape[1] == mask.shape[1]:
+        return mask.reshape(-1).repeat(math.prod(shape[2:-1]))
+    if shape[:-1] == mask.shape[::-1]:
+        return mask.T.reshape(-1)
+    return None
+
+
+def draw_positions(
+    shape: tuple[int, ...], axis: int, mask: Array | None, most: int, rng: np.random.Generator
+) -> tuple[Array, int]:
+    """Up to ``most`` of the real positions of a tensor, and how many there are in all."""
+    real = real_rows(mask, shape) if axis == -1 else None
+    count = math.prod(shape) // max(shape[axis], 1)
+    positions = np.arange(count) if real is None else np.flatnonzero(real)
+    if len(positions) <= most:
+        return positions, len(positions)
+    return np.sort(rng.choice(positions, most, replace=False)), len(positions)

@@ -1,0 +1,100 @@
+"""A set of samples, read in batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxshrink.arrays import Array, Feed
+from onnxshrink.data.padding import token_mask
+from onnxshrink.data.spool import Spool
+
+_GLANCE = 64
+
+
+class Batch(NamedTuple):
+    feed: Feed
+    labels: Array | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Some of the records in a spool. Each record is a complete feed for the model."""
+
+    records: Spool[Batch]
+    indices: Sequence[int]
+    #: Whether records may be joined along axis 0. If not, a batch is always one record.
+    stackable: bool = False
+    batch_size: int = 1
+    synthetic: bool = False
+    #: Inputs that run over padded tokens. Each batch cuts them after its last real token.
+    tokens: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def first(self) -> Batch:
+        return self.records[self.indices[0]]
+
+    def pick(self, places: Sequence[int] | Array) -> Samples:
+        """The samples at these places, in this order."""
+        return replace(self, indices=[self.indices[place] for place in places])
+
+    def head(self, count: int) -> Samples:
+        return replace(self, indices=self.indices[:count])
+
+    def batched(self, size: int) -> Samples:
+        """The same samples in batches of up to ``size`` records."""
+        return replace(self, batch_size=max(size, 1) if self.stackable else 1)
+
+    def trimmed(self) -> Samples:
+        """The same samples without trailing padding, which only costs time."""
+        feed = self.first.feed
+        if (mask := token_mask(feed)) is None:
+            return self
+        return replace(self, tokens=tuple(n for n, a in feed.items() if a.shape[:2] == mask.shape))
+
+    def _masks(self) -> Iterator[Array]:
+        masks = (token_mask(self.records[index].feed) for index in self.indices)
+        return (np.ones((1, 1), bool) if mask is None else mask for mask in masks)
+
+    def fill(self) -> float:
+        """About the share of the tokens that trimming leaves."""
+        masks = self.head(_GLANCE)._masks() if self.tokens else ()
+        return float(np.mean([_real_length(mask) / mask.shape[1] for mask in masks] or 1))
+
+    def sorted_by_length(self) -> Samples:
+        """An order in which trimming saves most."""
+        if not self.tokens:
+            return self
+        return self.pick(np.argsort([_real_length(mask) for mask in self._masks()], kind="stable"))
+
+    @property
+    def batch_count(self) -> int:
+        return -(-len(self) // self.batch_size)
+
+    def batch(self, index: int) -> Batch:
+        start = index * self.batch_size
+        records = [self.records[i] for i in self.indices[start : start + self.batch_size]]
+        feed, labels = records[0]
+        if len(records) > 1:
+            feed = {name: np.concatenate([r.feed[name] for r in records]) for name in feed}
+            known = [record.labels for record in records if record.labels is not None]
+            labels = np.concatenate(known) if known else None
+        if self.tokens and (mask := token_mask(feed)) is not None:
+            length = _real_length(mask)
+            feed |= {name: np.ascontiguousarray(feed[name][:, :length]) for name in self.tokens}
+            if labels is not None and labels.shape[:2] == mask.shape:
+                labels = labels[:, :length]
+        return Batch(feed, labels)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.batch(index) for index in range(self.batch_count))
+
+
+def _real_length(mask: Array) -> int:
+    return int(np.flatnonzero(mask.any(axis=0)).max(initial=0)) + 1

@@ -1,0 +1,96 @@
+"""A model's inputs, and checking arrays against them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array, Feed
+from onnxshrink.errors import DataError, ModelError
+
+LABELS = "labels"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    #: A size, or the name of a free dimension, per axis. None if the model states no rank.
+    dims: tuple[int | str, ...] | None
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.dims is None:
+            return True
+        return len(shape) == len(self.dims) and all(
+            isinstance(dim, str) or dim == size for dim, size in zip(self.dims, shape, strict=True)
+        )
+
+    def describe(self) -> str:
+        return "any shape" if self.dims is None else f"[{', '.join(map(str, self.dims))}]"
+
+
+def inputs_of(model: ir.Model) -> list[Input]:
+    """The inputs that a caller must feed."""
+    inputs = []
+    for value in model.graph.inputs:
+        if value.is_initializer():
+            continue
+        if not isinstance(value.type, ir.TensorType):
+            raise ModelError(f"The input {value.name!r} is no tensor. Export it as tensors.")
+        dims = None if value.shape is None else tuple(map(_dimension, value.shape))
+        inputs.append(Input(value.name or "", value.type.dtype.numpy(), dims))
+    return inputs
+
+
+def _dimension(dim: int | ir.SymbolicDim) -> int | str:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else "?"
+    return dim.value or "?"
+
+
+def check_names(inputs: list[Input], names: Collection[str], source: str) -> None:
+    """Every input must be there. Other arrays are ignored."""
+    if missing := [spec.name for spec in inputs if spec.name not in names]:
+        raise DataError(
+            f"{source} has no array named {', '.join(map(repr, missing))}; it has "
+            f"{', '.join(map(repr, names)) or 'none'}. Name one array after each model input: "
+            f"{', '.join(repr(spec.name) for spec in inputs)}."
+        )
+
+
+def conform(inputs: list[Input], arrays: Mapping[str, Array], source: str) -> Feed:
+    """The arrays as a feed, cast where that loses nothing that the model could see."""
+    return {spec.name: _conform(spec, arrays[spec.name], source) for spec in inputs}
+
+
+def _conform(spec: Input, array: Array, source: str) -> Array:
+    where = f"{spec.name!r} in {source}"
+    if not spec.fits(array.shape):
+        raise DataError(
+            f"{where} gives the model the shape {list(array.shape)}, but it takes "
+            f"{spec.describe()}. Reshape the data; samples go along axis 0."
+        )
+    if spec.dtype.kind == "O" and array.dtype.kind in "OU":
+        return array.astype(object)
+    kinds = {"f": "f", "i": "iub", "u": "iub", "b": "iub"}.get(spec.dtype.kind, "")
+    if array.dtype != spec.dtype and array.dtype.kind not in kinds:
+        raise DataError(
+            f"{where} has the type {array.dtype}, but the model takes {spec.dtype}. Apply the "
+            f"model's own preprocessing and save the array as {spec.dtype}."
+        )
+    with np.errstate(over="ignore"):
+        cast = np.array(array, spec.dtype, order="C")
+    if spec.dtype.kind != "f":
+        if array.dtype != spec.dtype and not np.array_equal(cast, array):
+            raise DataError(f"{where} has values that {spec.dtype} cannot hold. Check the data.")
+    elif not np.isfinite(cast).all() and not _is_additive_mask(cast):
+        raise DataError(f"{where} has NaN or infinite values. Remove or repair those samples.")
+    return cast
+
+
+def _is_additive_mask(array: Array) -> bool:
+    return bool(((array == 0) | np.isneginf(array)).all())

@@ -1,0 +1,93 @@
+"""Made-up inputs, to check and time a model when there is no data. Nothing is fitted on them."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array, Shapes
+from onnxshrink.data.samples import Batch, Samples
+from onnxshrink.data.signature import Input, inputs_of
+from onnxshrink.data.spool import Spool
+from onnxshrink.errors import UsageError
+
+_SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 64, 224, 3
+_RESHAPERS = ("Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose")
+
+
+def check_shapes(inputs: list[Input], shapes: Shapes) -> None:
+    specs = {spec.name: spec for spec in inputs}
+    for name, shape in shapes.items():
+        if name not in specs:
+            raise UsageError(
+                f"The input shape names {name!r}, but the inputs are {', '.join(map(repr, specs))}."
+            )
+        if not specs[name].fits(shape):
+            raise UsageError(
+                f"The shape {list(shape)} does not fit {name!r}, which is {specs[name].describe()}."
+            )
+
+
+def synthetic_samples(model: ir.Model, shapes: Shapes, count: int, seed: int) -> Samples:
+    """Seeded noise, valid indices, and masks that hide nothing."""
+    inputs = inputs_of(model)
+    sizes = {
+        dim: size
+        for spec in inputs
+        for dim, size in zip(spec.dims or (), shapes.get(spec.name, ()), strict=False)
+        if isinstance(dim, str) and dim != "?"
+    }
+    rng = np.random.default_rng(seed)
+    values = {value.name: value for value in model.graph.inputs}
+    plans = [
+        (spec, shapes.get(spec.name) or _guess_shape(spec, sizes), _table_rows(values[spec.name]))
+        for spec in inputs
+    ]
+    records = Spool(
+        Batch({spec.name: _fill(spec, shape, rows, rng) for spec, shape, rows in plans})
+        for _ in range(count)
+    )
+    return Samples(records, range(count), synthetic=True)
+
+
+def _guess_shape(spec: Input, sizes: dict[str, int]) -> tuple[int, ...]:
+    def guess(axis: int, dim: str) -> int:
+        if axis == 0:
+            return 1
+        if "past" in dim and "+" not in dim:
+            return 0
+        if len(spec.dims or ()) == 4:
+            return _IMAGE_CHANNELS if axis == 1 and "height" not in dim else _IMAGE_SIDE
+        return _SEQUENCE
+
+    return tuple(
+        dim if isinstance(dim, int) else sizes.get(dim, guess(axis, dim))
+        for axis, dim in enumerate(spec.dims or ())
+    )
+
+
+def _table_rows(value: ir.Value) -> int | None:
+    """The length of the shortest table in which ``value`` looks up."""
+    lengths = []
+    for node, index in value.uses():
+        table = node.inputs[0]
+        if node.op_type == "Gather" and index == 1 and table is not None and table.shape:
+            lengths.append(table.shape[node.attributes.get_int("axis", 0)])
+        elif node.op_type in _RESHAPERS and index == 0:
+            lengths.append(_table_rows(node.outputs[0]) or ir.SymbolicDim(None))
+    return min((length for length in lengths if isinstance(length, int)), default=None)
+
+
+def _fill(spec: Input, shape: tuple[int, ...], rows: int | None, rng: np.random.Generator) -> Array:
+    values: Array
+    if "mask" in spec.name.lower() or spec.dtype.kind == "b":
+        values = np.ones(shape)
+    elif spec.dtype.kind == "O":
+        values = np.full(shape, "")
+    elif spec.dtype.kind not in "iu":
+        values = rng.standard_normal(shape)
+    elif rows is not None or spec.dtype == np.uint8:
+        values = rng.integers(rows or 256, size=shape)
+    else:
+        values = np.ones(shape)
+    return np.asarray(values).astype(spec.dtype)

@@ -1,0 +1,41 @@
+"""Writing files so that a failure or an interrupt leaves the old ones as they were."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnxshrink.errors import UsageError
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a destination that cannot be written, before any long work."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give the name of the file to write.")
+    if not path.parent.is_dir():
+        raise UsageError(f"The folder {path.parent} does not exist. Create it or pick another.")
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"The folder {path.parent} is not writable. Pick another.")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch path; on success move it to ``path``, after any files written beside it."""
+    check_writable(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".onnxshrink-", dir=path.parent) as folder:
+            scratch = Path(folder, path.name)
+            yield scratch
+            written = sorted(Path(folder).iterdir(), key=lambda file: file == scratch)
+            for file in written:
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            for file in written:
+                file.replace(path.with_name(file.name))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or pick another path."
+        ) from error

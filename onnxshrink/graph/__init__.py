@@ -1,0 +1,1 @@
+"""The model as a graph: loading, layers, edits, costs and lowering."""

@@ -1,0 +1,105 @@
+"""What layers cost: multiplies, and a model of onnxruntime's time.
+
+Time is counted in float multiply-adds, from shapes alone, so the same request gives the same
+model on any machine and under any load. The constants come from timing single operators on
+x86; where processors differ they take the side that is less kind to integer kernels.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnxshrink.arrays import Shapes
+from onnxshrink.graph.edit import is_constant, is_op, name_of, required
+from onnxshrink.graph.layers import Kind, Layer, layers_of
+
+INTEGER_KERNELS = (
+    "QLinearConv ConvInteger QGemm QLinearMatMul MatMulInteger MatMulIntegerToFloat "
+    "DynamicQuantizeMatMul MatMulNBits QAttention DynamicQuantizeLSTM"
+).split()
+#: Channel counts at which both the float and the integer kernels run at full speed.
+ALIGNMENT = 16
+#: Starting any operator.
+NODE = 30_000
+#: Converting one element between float and integer, with the change of layout around a Conv.
+CONVERSION = 18
+_INTEGER_SPEEDUP = 2.2
+_LEAST_USES = 4  # Reading a weight costs as much as this many multiplies by it.
+_REQUANTIZE = 8  # Per output element.
+_GATHER_TAP = 120  # Integer convolutions copy each tap of each group; float ones do not.
+_DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Per multiply: these are bound by memory.
+
+
+def elements(value: ir.Value, shapes: Shapes) -> int:
+    """The size of a tensor; 0 if it was not seen."""
+    return math.prod(shapes.get(name_of(value), (0,)))
+
+
+def multiplies(model: ir.Model, shapes: Shapes) -> int:
+    """Multiply-adds of the products, convolutions and recurrent layers in the main graph."""
+    return sum(_node_multiplies(node, shapes) for node in model.graph)
+
+
+def _node_multiplies(node: ir.Node, shapes: Shapes) -> int:
+    def shape(index: int) -> tuple[int, ...]:
+        return shapes.get(name_of(required(node, index)), (0, 0))
+
+    if is_op(node, "MatMul", "MatMulInteger", "QLinearMatMul", "Gemm"):
+        summed = shape(0)[0 if node.attributes.get_int("transA", 0) else -1]
+        return elements(node.outputs[0], shapes) * summed
+    if is_op(node, "Conv", "ConvInteger", "QLinearConv"):
+        weight = shape(3 if node.op_type == "QLinearConv" else 1)
+        return elements(node.outputs[0], shapes) * math.prod(weight[1:])
+    if is_op(node, "ConvTranspose"):
+        return math.prod(shape(0)) * math.prod(shape(1)[1:])
+    if is_op(node, "LSTM", "GRU", "RNN"):
+        return math.prod(shape(0)[:2]) * (math.prod(shape(1)) + math.prod(shape(2)))
+    return 0
+
+
+def weighted_products(model: ir.Model) -> int:
+    """How many nodes multiply by stored weights, be they float or already quantized."""
+
+    def counts(node: ir.Node) -> bool:
+        sources = [value.producer() for value in node.inputs if value is not None]
+        restored = any(
+            is_op(source, "DequantizeLinear") and is_constant(source.inputs[0])
+            for source in sources
+            if source is not None
+        )
+        if is_op(node, "MatMul", "Gemm", "Conv") and restored:
+            return True
+        return node.op_type in INTEGER_KERNELS or (
+            bool(layers_of(node)) and node.op_type != "Gather"
+        )
+
+    return sum(map(counts, model.graph.all_nodes()))
+
+
+def positions(layer: Layer, shapes: Shapes) -> int:
+    """How many times a layer applies its matrix in one run, as far as its time goes."""
+    width = layer.layout.fan_in if layer.kind is Kind.EMBEDDING else layer.layout.channels
+    return max(elements(layer.output, shapes) // width, _LEAST_USES)
+
+
+def float_time(layer: Layer, shapes: Shapes) -> float:
+    if layer.kind is Kind.EMBEDDING:
+        return NODE
+    rate = _DEPTHWISE_FLOAT if layer.depthwise else 1.0
+    return NODE + rate * positions(layer, shapes) * layer.layout.size
+
+
+def integer_time(layer: Layer, shapes: Shapes) -> float:
+    """The time of a dense or Conv layer on an integer kernel, without conversions."""
+    layout = layer.layout
+    each = float(_REQUANTIZE * layout.channels)
+    if layer.depthwise:
+        each += _DEPTHWISE_INTEGER * layout.size
+    else:
+        each += layout.size / _INTEGER_SPEEDUP
+    if layer.kind is Kind.CONV and not layer.depthwise:
+        taps = layout.fan_in // layout.shape[layout.axes[-1]]
+        each += _GATHER_TAP * taps * layout.groups if taps * layout.groups > 1 else 0
+    return NODE + each * positions(layer, shapes)

@@ -1,0 +1,96 @@
+"""Quantization as the working model carries it.
+
+Until it is lowered, a model keeps float weights and simulates its integers, so that it can still
+be run, fitted and trained as an ordinary ONNX graph:
+
+- a weight holds values that lie on its grid, and carries that grid (:func:`attach_grid`);
+- an activation passes through a quantize and a DequantizeLinear node;
+- a layer that is to run on an integer kernel is marked (:func:`mark_integer`).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array
+from onnxshrink.graph.edit import Editor, constant, is_op, operand, required, sole_reader
+from onnxshrink.graph.layers import Layer
+from onnxshrink.graph.layout import Layout
+from onnxshrink.solve.grids import IntGrid
+
+
+@dataclass(frozen=True)
+class WeightGrid:
+    """A grid, and the matrix view of the weight to which it applies."""
+
+    grid: IntGrid
+    layout: Layout
+
+
+def attach_grid(layer: Layer, grid: IntGrid) -> None:
+    layer.weight.meta["grid"] = WeightGrid(grid, layer.layout)
+
+
+def grid_of(weight: ir.Value) -> WeightGrid | None:
+    return weight.meta.get("grid")
+
+
+def mark_integer(layer: Layer) -> None:
+    """The layer's input must come from a DequantizeLinear, and its weight must get a grid."""
+    layer.node.meta["integer"] = True
+
+
+def is_integer(layer: Layer) -> bool:
+    return bool(layer.node.meta.get("integer"))
+
+
+def quantize_static(
+    editor: Editor, value: ir.Value, scale: ir.Value, zero: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    """The codes of a value of the main graph on a fixed uint8 grid, and what they stand for."""
+    codes = editor.op_after(value.producer(), "QuantizeLinear", value, scale, zero)
+    restored = editor.op_after(codes.producer(), "DequantizeLinear", codes, scale, zero)
+    scale.meta["simulated"] = True
+    return codes, restored
+
+
+def is_simulated(node: ir.Node | None) -> bool:
+    """Whether ``node`` is a DequantizeLinear from :func:`quantize_static`, not the user's own."""
+    restores = node is not None and is_op(node, "DequantizeLinear")
+    return node is not None and restores and bool(required(node, 1).meta.get("simulated"))
+
+
+def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:
+    """``value`` rounded to a uint8 grid that spans it in each run."""
+    quantized = editor.node(before, "DynamicQuantizeLinear", [value], outputs=3)
+    return editor.op(before, "DequantizeLinear", *quantized.outputs)
+
+
+def input_scale(layer: Layer) -> Array | None:
+    """The fixed scale of an integer layer's input; None if it is found in each run."""
+    producer = layer.input.producer()
+    return constant(required(producer, 1)) if producer and is_integer(layer) else None
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The bounds of a Relu, or of a Clip whose constant bounds include zero."""
+    if is_op(node, "Relu"):
+        return 0.0, np.inf
+    if node is None or not is_op(node, "Clip") or node.attributes:
+        return None
+    bounds = []
+    for index, default in ((1, -np.inf), (2, np.inf)):
+        bound = np.array(default) if operand(node, index) is None else constant(node.inputs[index])
+        if bound is None:
+            return None
+        bounds.append(float(bound.item()))
+    return (bounds[0], bounds[1]) if bounds[0] <= 0 < bounds[1] else None
+
+
+def clamped(value: ir.Value) -> ir.Value:
+    """``value`` after the Relu or Clip that alone reads it, which a following grid absorbs."""
+    reader = sole_reader(value)
+    return reader.outputs[0] if reader and clamp_bounds(reader) else value

@@ -1,0 +1,33 @@
+"""Keeping what callers of a model can see of it."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+
+def restore_interface(model: ir.Model, original: ir.Model) -> None:
+    """Give ``model`` the original's declared inputs and outputs, and no more annotations than it.
+
+    Shape inference rewrites the names of dynamic dimensions, and its findings take space.
+    """
+    annotated = any(
+        value.shape is not None and not value.is_graph_output()
+        for node in original.graph
+        for value in node.outputs
+    )
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if not (value.is_graph_input() or value.is_graph_output()):
+                value.type = value.shape = None  # Its tensor says as much.
+        for node in graph:
+            node.metadata_props.clear()  # Exporters' stack traces.
+            for value in node.outputs:
+                value.metadata_props.clear()
+                if not annotated and not value.is_graph_output():
+                    value.type = value.shape = None
+    inputs = {value.name: value for value in original.graph.inputs}
+    pairs = [(value, inputs[value.name]) for value in model.graph.inputs]
+    for value, twin in [*pairs, *zip(model.graph.outputs, original.graph.outputs, strict=True)]:
+        assert value.name == twin.name, f"{twin.name!r} has become {value.name!r}"
+        value.type, value.shape, value.doc_string = twin.type, twin.shape, twin.doc_string
+        value.metadata_props.update(twin.metadata_props)

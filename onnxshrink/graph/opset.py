@@ -1,0 +1,48 @@
+"""Raising a model's opset."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from onnxshrink.graph.edit import is_constant, name_of
+
+_SHAPE_SIZED = 64  # The converter reads constants up to this size: axes, scales, shapes.
+
+
+def opset(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)
+
+
+def raise_opset(model: ir.Model, version: int) -> bool:
+    """Convert the model in place to at least this opset. False if ONNX's converter cannot."""
+    if opset(model) >= version:
+        return True
+    # The converter copies the whole model several times, so it gets the graph without weights.
+    hollow = model.clone()
+    weights = {}
+    for value in list(hollow.graph.initializers.values()):
+        if is_constant(value) and value.const_value and value.const_value.size > _SHAPE_SIZED:
+            weights[name_of(value)] = model.graph.initializers[name_of(value)]
+            hollow.graph.initializers.pop(name_of(value))
+            value.shape = ir.Shape(value.const_value.shape.numpy())
+            value.type, value.const_value = ir.TensorType(value.const_value.dtype), None
+            hollow.graph.inputs.append(value)
+    try:
+        proto = onnx.version_converter.convert_version(ir.serde.serialize_model(hollow), version)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return False
+    graph = ir.serde.deserialize_model(proto).graph
+    for value in [value for value in graph.inputs if value.name in weights]:
+        graph.inputs.remove(value)
+        value.const_value = weights[name_of(value)].const_value
+        value.meta.update(weights[name_of(value)].meta)
+        graph.register_initializer(value)
+    graph.meta.update(model.graph.meta)
+    model.graph = graph
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    model.ir_version = max(model.ir_version, needed)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.NameFixPass()(model)
+    return True

@@ -1,0 +1,209 @@
+"""What stays fixed through a run: the original, its samples, the metric and the settings."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Feed, Shapes
+from onnxshrink.data.samples import Samples
+from onnxshrink.data.signature import inputs_of
+from onnxshrink.data.sources import DataSource, load_samples
+from onnxshrink.data.synthetic import check_shapes, synthetic_samples
+from onnxshrink.errors import DataError, ModelError, UsageError
+from onnxshrink.gate import Gate
+from onnxshrink.graph import cost
+from onnxshrink.metrics.base import Metric, Pair
+from onnxshrink.metrics.choose import choose_metric
+from onnxshrink.metrics.custom import ScoreFunction
+from onnxshrink.progress import Track
+from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.settings import Settings
+
+#: Shares of the data that judge the result, and that steer searches. The rest is fitted on.
+JUDGE_SHARE, TUNE_SHARE = 0.2, 0.15
+# Work is counted in multiplies, not seconds, so that the same seed gives the same file.
+_HOLD_OUT_WORK, _HOLD_OUT_LEAST, _HOLD_OUT_MOST = 6e11, 64, 4096
+_SYNTHETIC_WORK, _SYNTHETIC_LEAST, _SYNTHETIC_MOST = 3e10, 8, 64
+_BATCH_WORK, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 256, 16
+_WORK_PER_ELEMENT = 20  # Moving an activation costs about as much as this many multiplies.
+
+
+@dataclass(frozen=True)
+class Job:
+    original: ir.Model
+    settings: Settings
+    track: Track
+    deadline: float  #: On the clock of ``time.monotonic``.
+    feed: Feed  #: One sample, at which latency and costs are taken.
+    multiplies: int  #: Of the original, for ``feed``.
+    work: float  #: About the multiplies of one sample.
+    metric: Metric
+    metric_reason: str
+    limit: float | None  #: The largest drop allowed; None if the gate is off.
+    fit: Samples | None  #: Real samples to fit on.
+    tune: Gate  #: Steers searches. Its samples are never fitted on while there is a limit.
+    judge: Gate  #: Decides on the result. Nothing else sees its samples.
+
+    def afford(self, samples: Samples, work: float, least: int) -> Samples:
+        """As many of the samples as ``work`` multiplies pay for, in batches of a good size."""
+        count = max(least, int(work / (self.work * samples.fill())))
+        return _batched(samples.head(count).sorted_by_length(), self.work * samples.fill())
+
+    def blame_data(self) -> None:
+        """Raise a ``DataError`` if the original itself fails on any sample."""
+        session = Session(self.original)
+        for samples in (self.judge.samples, self.tune.samples, self.fit):
+            for feed, _ in samples or ():
+                _run_original(session, feed, self.judge.samples.synthetic)
+
+
+def _batched(samples: Samples, work: float) -> Samples:
+    return samples.batched(
+        min(int(_BATCH_WORK / work), _BATCH_MOST, len(samples) // _LEAST_BATCHES)
+    )
+
+
+def _run_original(session: Session, feed: Feed, synthetic: bool) -> dict[str, Any]:
+    try:
+        return session.run(feed)
+    except RunError as error:
+        if synthetic:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
+            raise DataError(
+                f"The model does not run on made-up inputs ({shapes}): {error} "
+                "Give real samples with --data, or the shapes with --input-shape."
+            ) from error
+        raise DataError(f"The model does not run on the data: {error} Check the data.") from error
+
+
+def prepare_job(
+    model: ir.Model,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    metric: str | ScoreFunction,
+    settings: Settings,
+    track: Track,
+) -> Job:
+    """Check the model and the data against each other, and share out the samples."""
+    deadline = time.monotonic() + settings.time_limit
+    try:
+        session = Session(model, as_written=True)
+    except RunError as error:
+        raise ModelError(f"onnxruntime cannot load the model: {error} Export it again.") from error
+    inputs = inputs_of(model)
+    check_shapes(inputs, settings.input_shapes)
+    given, held = (None if s is None else load_samples(s, inputs) for s in (data, eval_data))
+    real = held or given
+    shown = real or synthetic_samples(model, settings.input_shapes, 1, settings.seed)
+    outputs = _run_original(session, shown.first.feed, shown.synthetic)
+    chosen, reason = choose_metric(metric, model, shown, outputs)
+    if not shown.synthetic:  # Finds labels that do not fit, and a faulty function, early.
+        _check_metric(chosen, shown, outputs)
+    limit = _limit(settings, chosen)
+    feed = _timing_feed(model, session, shown, settings)
+    given, held = (s and _tried_in_batches(s, session) for s in (given, held))
+    del session
+    shapes = observe_shapes(model, feed)
+    multiplies = cost.multiplies(model, shapes)
+    work = _work(
+        model, observe_shapes(model, shown.first.feed) if settings.input_shapes else shapes
+    )
+    if real is None:
+        count = int(np.clip(_SYNTHETIC_WORK / work, _SYNTHETIC_LEAST, _SYNTHETIC_MOST))
+        noise = synthetic_samples(model, settings.input_shapes, 2 * count, settings.seed)
+        fit, tune, judge = None, noise.head(count), noise.pick(range(count, 2 * count))
+    else:
+        most = int(np.clip(_HOLD_OUT_WORK / work, _HOLD_OUT_LEAST, _HOLD_OUT_MOST))
+        fit, tune, judge = _share_out(given, held, most, limit is not None, settings.seed)
+    gates = (
+        Gate(model, chosen, _batched(replace(s, tokens=()), work), track) for s in (tune, judge)
+    )
+    return Job(
+        model, settings, track, deadline, feed, multiplies, work, chosen, reason, limit, fit, *gates
+    )
+
+
+def _check_metric(metric: Metric, samples: Samples, outputs: dict[str, Any]) -> None:
+    if metric.default_limit is not None:
+        metric.judge([Pair(samples.first, outputs, outputs)])
+
+
+def _limit(settings: Settings, metric: Metric) -> float | None:
+    if settings.max_drop == "off":
+        return None
+    limit = metric.default_limit if settings.max_drop is None else settings.max_drop
+    if limit is None:
+        raise UsageError("Your own metric has no default limit. Give one with --max-drop.")
+    return limit
+
+
+def _timing_feed(model: ir.Model, session: Session, samples: Samples, settings: Settings) -> Feed:
+    if samples.synthetic or not settings.input_shapes:
+        return samples.first.feed
+    feed = synthetic_samples(model, settings.input_shapes, 1, settings.seed).first.feed
+    _run_original(session, feed, synthetic=True)
+    return feed
+
+
+def _work(model: ir.Model, shapes: Shapes) -> float:
+    moved = sum(cost.elements(value, shapes) for node in model.graph for value in node.outputs)
+    inner = sum(  # Subgraphs hide their shapes: count one use of each weight in them.
+        value.const_value.size
+        for graph in model.graph.subgraphs()
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    )
+    return max(cost.multiplies(model, shapes) + inner, _WORK_PER_ELEMENT * moved, 1)
+
+
+def _tried_in_batches(samples: Samples, session: Session) -> Samples:
+    """Keep batching, and the trimming of padding, only if the model really allows them."""
+    two = samples.head(2).batched(2)
+    try:
+        whole = session.run(two.batch(0).feed)
+    except RunError:
+        return replace(samples, stackable=False)
+    trimmed = two.trimmed()
+    if not trimmed.tokens:
+        return samples
+    try:
+        short = session.run(trimmed.batch(0).feed)
+    except RunError:
+        return samples
+    same = all(
+        isinstance(part, np.ndarray)
+        and part.dtype.kind in "fiub"
+        and np.allclose(whole[name][tuple(map(slice, part.shape))], part, rtol=1e-3, atol=1e-3)
+        for name, part in short.items()
+    )
+    return replace(samples, tokens=trimmed.tokens) if same else samples
+
+
+def _share_out(
+    given: Samples | None, held: Samples | None, most: int, steer: bool, seed: int
+) -> tuple[Samples | None, Samples, Samples]:
+    """The samples to fit on, to steer by, and to judge on."""
+    rng = np.random.default_rng(seed)
+
+    def split(samples: Samples, count: int) -> tuple[Samples, Samples]:
+        if len(samples) < 2:
+            raise DataError(
+                "There are too few samples to hold some out. Give at least 3, and better a hundred."
+            )
+        count = min(max(count, 1), most)
+        return samples.head(count), samples.pick(range(count, len(samples)))
+
+    if given is None:  # Nothing to fit on, but searches must not see the samples that judge.
+        assert held is not None
+        return None, *split(held.pick(rng.permutation(len(held))), len(held) // 3)
+    total, rest = len(given), given.pick(rng.permutation(len(given)))
+    if held is None:
+        held, rest = split(rest, round(JUDGE_SHARE * total))
+    tune, fit = split(rest, round(TUNE_SHARE * total))
+    return fit if steer else rest, tune, held

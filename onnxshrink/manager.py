@@ -1,0 +1,144 @@
+"""Running a pipeline: each pass on its own copy, timed and recorded, then through the gate."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxshrink.context import Context, matches
+from onnxshrink.contract import Pass, Stage
+from onnxshrink.errors import UsageError
+from onnxshrink.graph import cost
+from onnxshrink.graph.interface import restore_interface
+from onnxshrink.graph.io import tensor_bytes
+from onnxshrink.graph.layers import find_layers
+from onnxshrink.graph.lowering import lower
+from onnxshrink.job import Job
+from onnxshrink.metrics.base import Score
+from onnxshrink.report.record import PassRecord
+from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.runtime.timing import latencies
+
+logger = logging.getLogger(__name__)
+
+_RETRIES = 2
+_RESERVE = 0.15  # The share of the limit that is kept for each later lossy pass.
+#: A result is slower than the original beyond doubt past this ratio and this many seconds.
+_SLOWER, _SLOWER_BY = 1.1, 20e-6
+
+
+@dataclass
+class Run:
+    """The state after some passes."""
+
+    model: ir.Model  #: The working model.
+    lowered: ir.Model
+    multiplies: int
+    records: list[PassRecord] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    run: Run
+    score: Score
+    latency: tuple[float, float]  #: Seconds, of the original and of the result.
+    notes: list[str]
+
+
+def run_pipeline(job: Job, passes: list[Pass]) -> Verdict:
+    """Run the passes. Where a result is too lossy or too slow, and a pass had a choice, redo it."""
+    cleaned = _apply(job, Run(job.original, job.original, 0), passes[0], Context(job, None))
+    _check_exclusions(job, cleaned.model)
+    notes: list[str] = []
+    run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
+    latency = _latency(job, run, 0.4)
+    if _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
+        plain_notes = [
+            f"The first result was {latency[1] / latency[0]:.2f}x as slow as the original here, "
+            "so layers keep their float kernels unless an option says otherwise."
+        ]
+        plain, plain_score = _within_budget(job, cleaned, passes, plain_notes, keep_kernels=True)
+        plain_latency = _latency(job, plain, 1.5)
+        if _SLOWER * plain_latency[1] / plain_latency[0] < latency[1] / latency[0]:
+            run, score, latency, notes = plain, plain_score, plain_latency, plain_notes
+    if _slower(latency):
+        notes.append("The result is slower than the original on this machine.")
+    return Verdict(run, score, latency, notes)
+
+
+def _latency(job: Job, run: Run, seconds: float) -> tuple[float, float]:
+    before, after = latencies([job.original, run.lowered], job.feed, job.settings.threads, seconds)
+    return before, after
+
+
+def _slower(latency: tuple[float, float]) -> bool:
+    return latency[1] > max(_SLOWER * latency[0], latency[0] + _SLOWER_BY)
+
+
+def _within_budget(
+    job: Job, run: Run, passes: list[Pass], notes: list[str], keep_kernels: bool
+) -> tuple[Run, Score]:
+    limit, retries = job.limit, 0
+    while True:
+        restart = None
+        for index in range(len(run.records), len(passes)):
+            context = Context(job, _budget(limit, passes[index + 1 :]), keep_kernels)
+            before, run = run, _apply(job, run, passes[index], context)
+            restart = restart or (before if context.steered else None)
+        score = job.judge.measure(run.lowered, "Judging the result")
+        if job.limit is None or limit is None or score.drop <= job.limit:
+            return run, score
+        if restart is None or retries == _RETRIES or context.out_of_time():
+            return run, score
+        believed = context.drop(run.model)
+        if believed > job.limit:  # The searches saw this coming, and could do no better.
+            return run, score
+        notes.append(
+            f"A bolder result lost {score.drop:.2f} on the held-out samples and was redone, so "
+            "those samples have had a say in this one."
+        )
+        run, retries = restart, retries + 1
+        limit = min(limit, believed) * min(0.6, max(job.limit / score.drop, 0.2))
+
+
+def _budget(limit: float | None, later: list[Pass]) -> float | None:
+    if limit is None or any(each.stage is Stage.RECOVERY for each in later):
+        return None
+    lossy = sum(each.stage is not Stage.LOSSLESS for each in later)
+    return limit * (1 - _RESERVE) ** lossy
+
+
+def _apply(job: Job, run: Run, step: Pass, context: Context) -> Run:
+    logger.info("Running %s", step.spec())
+    start = time.perf_counter()
+    outcome = step.run(run.model.clone(), context)
+    seconds = time.perf_counter() - start
+    lowered = lower(outcome.model, job.settings.portable)
+    restore_interface(lowered, job.original)
+    multiplies = run.multiplies
+    if step.stage is Stage.LOSSLESS or (step.stage is Stage.STRUCTURE and outcome.changed):
+        multiplies = cost.multiplies(outcome.model, observe_shapes(outcome.model, job.feed))
+    record = PassRecord(
+        spec=step.spec(),
+        seconds=seconds,
+        weight_bytes=tensor_bytes(lowered),
+        multiplies=multiplies,
+        changed=outcome.changed,
+        untouched=outcome.untouched,
+        notes=outcome.notes,
+    )
+    return Run(outcome.model, lowered, multiplies, [*run.records, record])
+
+
+def _check_exclusions(job: Job, model: ir.Model) -> None:
+    layers = find_layers(model)
+    for pattern in job.settings.exclude:
+        if not any(matches(pattern, layer) for layer in layers):
+            examples = ", ".join(repr(layer.name) for layer in layers[:5])
+            raise UsageError(
+                f"The exclude pattern {pattern!r} matches no layer. Layers have names such as "
+                f"{examples}; use * for any text."
+            )

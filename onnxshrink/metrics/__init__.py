@@ -1,0 +1,1 @@
+"""The measures of how far a result has moved from the original."""

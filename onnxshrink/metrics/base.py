@@ -1,0 +1,84 @@
+"""What every metric takes and gives."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from onnxshrink.arrays import Array
+from onnxshrink.data.samples import Batch
+
+_JACKKNIFE_PARTS = 16
+
+
+class Pair(NamedTuple):
+    """One batch, and what the original and the result make of it."""
+
+    batch: Batch
+    expected: dict[str, Any]
+    actual: dict[str, Any]
+
+    def tensors(self) -> Iterator[tuple[str, Array, Array]]:
+        """Each output as arrays. Sequences, and the maps of classifiers, are laid flat."""
+        for name, expected in self.expected.items():
+            yield name, _as_array(expected), _as_array(self.actual[name])
+
+
+def _as_array(output: Any) -> Array:
+    if isinstance(output, np.ndarray):
+        return output
+    if output and isinstance(output[0], dict):
+        return np.array([list(row.values()) for row in output])
+    return np.concatenate([np.ravel(item) for item in output]) if output else np.zeros(0)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric's verdict."""
+
+    drop: float
+    uncertainty: float  #: One standard error of ``drop``.
+    estimated: bool = False  #: Whether ``drop`` is inferred, for want of labels.
+    before: float | None = None  #: The original's own score, where there is one.
+    after: float | None = None
+    agreement: float | None = None  #: Per cent of top-1 answers that stay the same.
+    #: A steadier figure to steer by, where the metric has one.
+    guide: float | None = None
+
+    @property
+    def cautious(self) -> float:
+        """The drop that a search should assume."""
+        return self.drop + self.uncertainty if self.guide is None else self.guide
+
+
+BROKEN = Score(math.inf, 0.0)
+
+
+class Metric(ABC):
+    name: str
+    unit: ClassVar[str]
+    default_limit: ClassVar[float | None]
+    #: The drop to this power grows about as the squared error of the outputs does.
+    power: ClassVar[float] = 1.0
+
+    @abstractmethod
+    def judge(self, pairs: Iterable[Pair]) -> Score: ...
+
+
+def standard_error(values: Array) -> float:
+    """Of the mean."""
+    return float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else 0.0
+
+
+def jackknife(count: int, statistic: Callable[[Sequence[int]], float]) -> float:
+    """The standard error of a statistic of ``count`` batches, given as a function of some."""
+    parts = min(count, _JACKKNIFE_PARTS)
+    if parts < 2:
+        return 0.0
+    values = [statistic([i for i in range(count) if i % parts != part]) for part in range(parts)]
+    return float(np.std(values) * math.sqrt(parts - 1)) if np.isfinite(values).all() else 0.0

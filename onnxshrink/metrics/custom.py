@@ -1,0 +1,79 @@
+"""The user's own score, of which higher is better."""
+
+from __future__ import annotations
+
+import math
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxshrink.data.signature import LABELS
+from onnxshrink.errors import UsageError
+from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
+
+#: Takes the outputs by name, and the inputs and labels by name, of all judged samples.
+ScoreFunction: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], float]
+
+
+class Custom(Metric):
+    unit = "of the score"
+    default_limit = None
+
+    def __init__(self, function: ScoreFunction) -> None:
+        self._function = function
+        self.name = getattr(function, "__name__", "custom")
+
+    @classmethod
+    def from_file(cls, spec: str) -> Custom:
+        """Load ``FILE.py:FUNC``."""
+        file, _, name = spec.rpartition(":")
+        if not Path(file).is_file():
+            raise UsageError(f"The metric's file {file} does not exist. Check the path.")
+        try:
+            function = runpy.run_path(file).get(name)
+        except Exception as error:
+            raise UsageError(f"Loading the metric's file {file} failed: {error!r}.") from error
+        if not callable(function):
+            raise UsageError(f"{file} has no function {name!r}. Define {name}(outputs, data).")
+        return cls(function)
+
+    def judge(self, pairs: Iterable[Pair]) -> Score:
+        batches, expected, actual = zip(*pairs, strict=True)
+        data = [feed if labels is None else {**feed, LABELS: labels} for feed, labels in batches]
+
+        def scores(chosen: Sequence[int]) -> list[float]:
+            return [
+                self._score(_join(side, chosen), _join(data, chosen)) for side in (expected, actual)
+            ]
+
+        before, after = scores(range(len(data)))
+        if not math.isfinite(before):
+            raise UsageError(f"The metric {self.name} gives {before} for the original model.")
+        if not math.isfinite(after):
+            return BROKEN
+        error = jackknife(len(data), lambda chosen: float(np.subtract(*scores(chosen))))
+        return Score(before - after, error, before=before, after=after)
+
+    def _score(self, outputs: dict[str, Any], data: dict[str, Any]) -> float:
+        try:
+            return float(self._function(outputs, data))
+        except Exception as error:
+            raise UsageError(
+                f"The metric {self.name} failed: {error!r}. It must take (outputs, data), two "
+                "dicts of arrays, and return a number."
+            ) from error
+
+
+def _join(batches: Sequence[dict[str, Any]], chosen: Sequence[int]) -> dict[str, Any]:
+    """Each name's arrays joined along axis 0 or, where their shapes differ, as a list."""
+    joined = {}
+    for name in batches[0]:
+        alike = all(isinstance(batch[name], np.ndarray) for batch in batches) and (
+            len({batch[name].shape[1:] for batch in batches}) == 1
+        )
+        parts = [batches[index][name] for index in chosen]
+        joined[name] = np.concatenate(list(map(np.atleast_1d, parts))) if alike else parts
+    return joined

@@ -1,0 +1,111 @@
+"""``error``: RMS error in per cent of the output's spread. The worst output counts.
+
+Columns of very different size, such as scores beside pixel boxes, are judged apart, so that
+the large ones cannot drown the small. An output that is not a float counts by the per cent of
+its entries that change.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnxshrink.arrays import Array
+from onnxshrink.data.padding import real_rows, token_mask
+from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
+
+_GAP = 6.0  # Columns are judged apart where their sizes jump by this factor.
+_DENSE = 0.25  # A column that is zero more often says too little about its size.
+_MASKED = 1e30
+_PARTS = 16
+_COUNT, _NONZERO, _SUM, _SQUARES, _ERROR = range(5)
+
+
+class Error(Metric):
+    name = "error"
+    unit = "% error"
+    default_limit = 5.0
+    power = 2.0
+
+    def judge(self, pairs: Iterable[Pair]) -> Score:
+        outputs: defaultdict[str, _Output] = defaultdict(_Output)
+        count = 0
+        for count, pair in enumerate(pairs, 1):
+            mask = token_mask(pair.batch.feed)
+            for name, expected, actual in pair.tensors():
+                if expected.shape != actual.shape:
+                    return BROKEN
+                real = real_rows(mask, expected.shape)
+                if real is not None:
+                    expected, actual = (a.reshape(len(real), -1)[real] for a in (expected, actual))
+                if not outputs[name].add((count - 1) % _PARTS, expected, actual):
+                    return BROKEN
+        groups = [group for output in outputs.values() for group in output.groups()]
+
+        def worst(parts: Sequence[int]) -> float:
+            return max((_percent(group[list(parts)].sum(axis=0)) for group in groups), default=0.0)
+
+        return Score(worst(range(_PARTS)), jackknife(min(count, _PARTS), worst))
+
+
+def _percent(sums: Array) -> float:
+    if not sums[_ERROR]:
+        return 0.0
+    square, mean = sums[_SQUARES] / sums[_COUNT], sums[_SUM] / sums[_COUNT]
+    spread = max(square - mean**2, 1e-6 * square, 1e-24)
+    return 100 * math.sqrt(sums[_ERROR] / sums[_COUNT] / spread)
+
+
+class _Output:
+    """Sums for one output, per part of the samples: overall, and per column along some axes."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Array | None] = {}
+
+    def add(self, part: int, expected: Array, actual: Array) -> bool:
+        """False if the result is not finite where the original is, or the other way round."""
+        if expected.dtype.kind != "f":
+            changed = np.mean(expected != actual) if expected.size else 0.0
+            # Stands for a spread of one and this RMS error.
+            self._count(0, part, np.array([[1], [1], [0], [1], [changed**2]]) * expected.size)
+            return True
+        expected, actual = np.atleast_1d(expected.astype(np.float64), actual.astype(np.float64))
+        usable = np.abs(expected) < _MASKED
+        if not np.array_equal(usable, np.abs(actual) < _MASKED):
+            return False
+        expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
+        terms = usable, expected != 0, expected, np.square(expected), np.square(actual - expected)
+        self._count(0, part, np.array([[term.sum()] for term in terms]))
+        for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
+            if expected.min(initial=0) < 0 or not np.allclose(expected.sum(axis), 1, atol=0.01):
+                others = tuple(other for other in range(expected.ndim) if other != axis)
+                self._count(axis, part, np.array([term.sum(others) for term in terms]))
+        return True
+
+    def _count(self, key: int, part: int, sums: Array) -> None:
+        if key not in self._sums:
+            self._sums[key] = np.zeros((_PARTS, *sums.shape))
+        if (total := self._sums[key]) is not None and total.shape[1:] == sums.shape:
+            total[part] += sums
+        else:  # The axis varies in length, so it holds no columns.
+            self._sums[key] = None
+
+    def groups(self) -> list[Array]:
+        """The ``(parts, sums)`` of the whole output and of each set of like-sized columns."""
+        groups = []
+        for sums in self._sums.values():
+            if sums is None:
+                continue
+            total = sums.sum(axis=0)
+            size = np.sqrt(total[_SQUARES] / total[_COUNT].clip(1))
+            dense = (total[_NONZERO] >= _DENSE * total[_COUNT]) & (
+                size > 1e-6 * size.max(initial=0)
+            )
+            order = np.flatnonzero(dense)[np.argsort(size[dense])]
+            cuts = np.flatnonzero(size[order][1:] > _GAP * size[order][:-1]) + 1
+            sets = np.split(order, cuts) if len(cuts) else [np.arange(len(size))]
+            groups += [sums[:, :, columns].sum(axis=2) for columns in sets]
+        return groups

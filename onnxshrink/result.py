@@ -1,0 +1,29 @@
+"""What ``optimize`` returns."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxshrink.graph.io import save_model, to_proto
+from onnxshrink.report.record import Report
+
+
+class Result:
+    """The compressed model, and what was measured on it."""
+
+    def __init__(self, model: ir.Model, report: Report) -> None:
+        self._model = model
+        self.report = report
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        return to_proto(self._model)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model atomically. Past 2 GB its weights go to ``PATH.data``."""
+        save_model(self._model, Path(path))

@@ -1,0 +1,96 @@
+"""Running a model a little at a time, over many samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array
+from onnxshrink.data.padding import token_mask
+from onnxshrink.data.samples import Samples
+from onnxshrink.data.spool import Spool
+from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.segment import ancestors, reads, segment
+from onnxshrink.runtime.session import Session
+
+
+class Frontier:
+    """The live tensors of a model that has run up to some point, for every batch.
+
+    Each node runs once, so time is linear in depth. The part that has not run may be edited
+    between calls.
+    """
+
+    def __init__(self, model: ir.Model, samples: Samples) -> None:
+        self._model = model
+        self._done: set[ir.Node] = set()
+        self._live: dict[str, tuple[ir.Value, Spool[Any]]] = {
+            name_of(value): (value, Spool())
+            for value in model.graph.inputs
+            if not value.is_initializer()
+        }
+        #: The padding mask of each batch.
+        self.masks: list[Array | None] = []
+        for feed, _ in samples:
+            self.masks.append(token_mask(feed))
+            for name, (_, spool) in self._live.items():
+                spool.append(feed[name])
+        self._batches = self._runs = len(self.masks)
+
+    def fetch(self, *wanted: ir.Value) -> list[Spool[Array]]:
+        """Run up to these values of the main graph, and return each for every batch."""
+        nodes = ancestors(wanted, self._live)
+        if nodes:
+            self._run(nodes, wanted)
+        spools = [self._live[name_of(value)][1] for value in wanted]
+        self._live = {name: kept for name, kept in self._live.items() if self._needed(kept[0])}
+        return spools
+
+    def fork(self, changes: dict[ir.Value, Callable[[Array], Array]]) -> None:
+        """Append another run of the first batches, in which some live values are changed."""
+        for value, spool in self._live.values():
+            if value in changes:
+                for index in range(self._batches):
+                    spool.append(changes[value](spool[index]))
+            else:
+                spool.repeat(self._batches)
+        self._runs += self._batches
+
+    def _needed(self, value: ir.Value) -> bool:
+        return value.is_graph_output() or any(use.node not in self._done for use in value.uses())
+
+    def _run(self, nodes: list[ir.Node], wanted: Iterable[ir.Value]) -> None:
+        # What comes from constants alone is computed again when needed, not kept per batch.
+        varying: dict[ir.Value, None] = {}
+        for node in nodes:
+            if any(value in varying or name_of(value) in self._live for value in reads(node)):
+                varying.update(dict.fromkeys(node.outputs))
+                self._done.add(node)
+                for attribute in node.attributes.values():
+                    if attribute.type == ir.AttributeType.GRAPH:
+                        self._done.update(attribute.as_graph().all_nodes())
+        outputs = [
+            value
+            for value in dict.fromkeys([*filter(self._needed, varying), *wanted])
+            if name_of(value) not in self._live
+        ]
+        part = segment(self._model, nodes, outputs)
+        sources = {name_of(value): self._live[name_of(value)][1] for value in part.graph.inputs}
+        for value in part.graph.inputs:
+            value.type = value.type or _type_of(sources[name_of(value)][0])
+        session = Session(part, simulate=True)
+        results: dict[str, Spool[Any]] = {name_of(value): Spool() for value in outputs}
+        for index in range(self._runs):
+            feed = {name: spool[index] for name, spool in sources.items()}
+            for name, result in session.run(feed).items():
+                results[name].append(result)
+        self._live.update((name_of(value), (value, results[name_of(value)])) for value in outputs)
+
+
+def _type_of(item: Array | list[Array]) -> ir.TypeProtocol:
+    if isinstance(item, np.ndarray):
+        return ir.TensorType(ir.DataType.from_numpy(item.dtype))
+    return ir.SequenceType(_type_of(item[0]))

@@ -1,0 +1,94 @@
+"""Running a model in onnxruntime."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnxshrink.arrays import Feed
+from onnxshrink.graph.cost import INTEGER_KERNELS
+from onnxshrink.graph.io import INLINE_LIMIT, tensor_bytes, to_proto, write_model
+
+VERSION: str = ort.__version__
+
+
+class RunError(RuntimeError):
+    """onnxruntime refused a model or a feed. Its own errors share no base class."""
+
+
+class Session:
+    """A loaded model.
+
+    ``threads=0`` uses all cores. With ``simulate``, quantize and dequantize nodes are computed as
+    written, which a model that is not yet lowered needs. With ``as_written`` nothing at all is
+    optimised, which loads fastest. ``dump`` receives the graph that really runs.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        threads: int = 0,
+        *,
+        simulate: bool = False,
+        as_written: bool = False,
+        dump: Path | None = None,
+    ) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
+        if not threads:  # Idle workers would spin while NumPy needs the cores.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        if simulate:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if as_written:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if dump is not None:
+            options.optimized_model_filepath = str(dump)
+            for key, value in (("file_name", "weights"), ("min_size_in_bytes", "1024")):
+                key = f"session.optimized_model_external_initializers_{key}"
+                options.add_session_config_entry(key, value)
+        with ExitStack() as stack:
+            source: bytes | Path
+            if tensor_bytes(model) > INLINE_LIMIT:
+                scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+                source = Path(stack.enter_context(scratch), "model.onnx")
+                write_model(model, source)
+            else:
+                source = to_proto(model).SerializeToString()
+            try:
+                self.native = ort.InferenceSession(
+                    source, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                )
+            except Exception as error:
+                raise RunError(str(error)) from error
+        self._outputs = [output.name for output in self.native.get_outputs()]
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        """The outputs by name."""
+        try:
+            return dict(zip(self._outputs, self.native.run(self._outputs, feed), strict=True))
+        except Exception as error:
+            raise RunError(str(error)) from error
+
+
+def kernels(model: ir.Model) -> Counter[str]:
+    """The operators that onnxruntime really runs for a model, after its own rewrites."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "optimized.onnx")
+        Session(model, dump=path)
+        optimized = ir.serde.deserialize_model(onnx.load(path, load_external_data=False))
+    return Counter(node.op_type for node in optimized.graph.all_nodes())
+
+
+def integer_kernels(model: ir.Model) -> int:
+    """How many products and convolutions really run on integer kernels."""
+    counts = kernels(model)
+    return sum(counts[op_type] for op_type in INTEGER_KERNELS)

@@ -1,0 +1,36 @@
+"""The shapes that a model's tensors really take, which shape inference often cannot tell."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxshrink.arrays import Feed, Shapes
+from onnxshrink.graph.edit import Editor, is_op, name_of
+from onnxshrink.runtime.session import Session
+
+_TENSOR_OR_NOT = ("If", "Loop", "Identity", "OptionalGetElement")
+
+
+def observe_shapes(model: ir.Model, feed: Feed) -> Shapes:
+    """Run the model once, and return the shape of every tensor in its main graph."""
+    probe = model.clone()
+    graph, editor = probe.graph, Editor(probe)
+    shapes: Shapes = {name: array.shape for name, array in feed.items()}
+    for name, value in graph.initializers.items():
+        if value.const_value is not None:
+            shapes[name] = value.const_value.shape.numpy()
+    asked = {}
+    for node in list(graph):
+        for value in node.outputs:
+            if value.name and _is_tensor(node, value):
+                asked[name_of(value)] = editor.op_after(node, "Shape", value)
+    graph.outputs.extend(asked.values())
+    answers = Session(probe, as_written=True).run(feed)
+    return shapes | {name: tuple(answers[name_of(v)].tolist()) for name, v in asked.items()}
+
+
+def _is_tensor(node: ir.Node, value: ir.Value) -> bool:
+    if value.type is not None:
+        return isinstance(value.type, ir.TensorType)
+    containers = any(word in node.op_type for word in ("Sequence", "Optional", "ZipMap"))
+    return not containers and not is_op(node, *_TENSOR_OR_NOT)

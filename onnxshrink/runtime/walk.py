@@ -1,0 +1,107 @@
+"""Gathering each layer's moments in one walk through a model that is being compressed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array
+from onnxshrink.data.padding import draw_positions
+from onnxshrink.data.samples import Samples
+from onnxshrink.graph import fake
+from onnxshrink.graph.edit import is_constant, is_op, other_input, required, sole_reader
+from onnxshrink.graph.layers import Kind, Layer, find_layers
+from onnxshrink.graph.rows import layer_rows
+from onnxshrink.runtime.frontier import Frontier
+from onnxshrink.solve.moments import Moments, gather_moments
+
+#: The widest layer whose covariance is gathered: 1 GiB of float32.
+MAX_FAN_IN = 16384
+_ROWS_PER_INPUT, _LEAST_ROWS = 8, 16384
+
+
+def can_fit(layer: Layer, model: ir.Model) -> bool:
+    """Whether a walk can gather this layer's moments."""
+    return (
+        layer.kind in (Kind.DENSE, Kind.CONV)
+        and layer.node.graph is model.graph
+        and not layer.shared
+        and not is_constant(layer.input)
+        and layer.layout.fan_in <= MAX_FAN_IN
+    )
+
+
+class Walk:
+    """Pairs a layer's inputs in ``model``, as compressed so far, with its outputs in ``reference``.
+
+    Ask for layers in the order in which they run, and edit each before asking for the next.
+    Layers are matched by name. Without a reference, the model is fitted to itself.
+    """
+
+    def __init__(
+        self, model: ir.Model, reference: ir.Model | None, samples: Samples, seed: int
+    ) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._places = {node: place for place, node in enumerate(model.graph)}
+        self._twins = {layer.name: layer for layer in find_layers(reference or model)}
+        self._current = Frontier(model, samples)
+        self._reference = None if reference is None else Frontier(reference, samples)
+
+    def moments(self, layer: Layer) -> Moments | None:
+        """None if the layer saw no finite input."""
+        return gather_moments(layer.matrix(), self._rows(layer))
+
+    def counts(self, layer: Layer) -> Array:
+        """How often each row of an embedding table is looked up, padding left out."""
+        counts = np.zeros(layer.layout.channels)
+        for rows, mask in zip(*self._current.fetch(layer.input), self._current.masks, strict=True):
+            np.add.at(
+                counts, rows[mask] if mask is not None and mask.shape == rows.shape else rows, 1
+            )
+        return counts
+
+    def _rows(self, layer: Layer) -> Iterator[tuple[Array, Array]]:
+        masks = self._current.masks
+        most = -(-max(_ROWS_PER_INPUT * layer.layout.fan_in, _LEAST_ROWS) // len(masks))
+        for (x, y), mask in zip(self._tensors(layer), masks, strict=True):
+            positions, _ = draw_positions(y.shape, layer.channel_axis, mask, most, self._rng)
+            if len(positions):
+                yield layer_rows(layer, x, y, positions)
+
+    def _tensors(self, layer: Layer) -> Iterator[tuple[Array, Array]]:
+        """The input and the wanted output. A residual branch also makes up for its skip path."""
+        if self._reference is None:
+            yield from zip(*self._current.fetch(layer.input, layer.output), strict=True)
+            return
+        target = self._twins[layer.name].output
+        add, skip = sole_reader(target), self._skip(layer)
+        if add is None or skip is None or not is_op(add, "Add"):
+            inputs, outputs = self._current.fetch(layer.input), self._reference.fetch(target)
+            yield from zip(*inputs, *outputs, strict=True)
+            return
+        current = self._current.fetch(layer.input, skip)
+        for x, past, y, total in zip(
+            *current, *self._reference.fetch(target, add.outputs[0]), strict=True
+        ):
+            fits = total.shape == y.shape == past.shape and np.abs(past).max(initial=0) < 1e4
+            yield x, total - past if fits else y
+
+    def _skip(self, layer: Layer) -> ir.Value | None:
+        """What is added to the layer's output, if that is computed ahead of the layer."""
+        value = layer.output
+        add = sole_reader(value)
+        while add is not None and is_op(add, "QuantizeLinear", "DequantizeLinear"):
+            value = add.outputs[0]
+            add = sole_reader(value)
+        if add is None or not is_op(add, "Add"):
+            return None
+        skip = source = other_input(add, value)
+        while (node := source.producer()) and (
+            fake.is_simulated(node) or is_op(node, "QuantizeLinear")
+        ):
+            source = required(node, 0)
+        # A node that the walk itself has added stands in for a layer that came earlier.
+        ahead = node is None or self._places.get(node, -1) < self._places[layer.node]
+        return skip if ahead and not skip.is_initializer() else None

@@ -1,0 +1,1 @@
+"""Numerical solvers on plain arrays, with no graph in sight."""

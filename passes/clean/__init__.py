@@ -1,0 +1,32 @@
+"""``clean``: make the graph canonical, so that no later pass meets an exporter's habits."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.graph.edit import remove_unused
+
+from .affine import fold_affine
+from .gemm import normalise_gemms
+from .structure import name_nodes, simplify
+
+
+class Clean(Pass):
+    """Tidy the graph without changing what it computes. It always runs first.
+
+    Inlines functions, lifts and folds constants without growing the file, folds batch norm and
+    constant scales into layers, normalises Gemm, sorts and names nodes, and drops dead code.
+    """
+
+    name = "clean"
+    stage = Stage.LOSSLESS
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        simplify(model)
+        name_nodes(model)
+        normalise_gemms(model)
+        changed = fold_affine(model)
+        remove_unused(model)
+        return Outcome(model, changed)

@@ -1,0 +1,99 @@
+"""``svd``: replace a layer with two thinner ones, ``W ≈ A @ B``."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+import onnx_ir as ir
+from pydantic import Field, model_validator
+
+from onnxshrink.allocator import Ladder, Plan
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.graph.layers import by_weight, find_layers
+from onnxshrink.graph.edit import Editor, remove_unused
+from onnxshrink.runtime.walk import Walk
+
+from . import ranks
+from .target import Target, refusal
+
+#: The share of the weights that is kept when no budget can decide.
+DEFAULT_RATIO = 0.5
+_FIRST_GUESS = 0.05**2  # Damage: the squared relative error at the outputs.
+
+
+class Svd(Pass):
+    """Split layers into two thinner ones of low rank.
+
+    Takes Gemm, MatMul, Conv and embedding tables. With data the factors minimise the error of each
+    layer's output; without, they are the truncated SVD of its weight. With no amount it goes as
+    far as the quality budget allows. A split that is not cheaper is never made.
+    """
+
+    name = "svd"
+    stage = Stage.STRUCTURE
+
+    rank: int | None = Field(None, gt=0, description="Split every layer at exactly this rank.")
+    ratio: float | None = Field(
+        None, gt=0, lt=1, description="Keep this share of the weights; ranks follow sensitivity."
+    )
+    energy: float | None = Field(
+        None, gt=0, le=1, description="Keep this share of each layer's squared singular values."
+    )
+    conv: Literal["channel", "spatial"] = Field(
+        "channel", description="Split a Conv as k x k then 1 x 1, or as k x 1 then 1 x k."
+    )
+
+    @model_validator(mode="after")
+    def _one_amount(self) -> Self:
+        if sum(amount is not None for amount in (self.rank, self.ratio, self.energy)) > 1:
+            raise ValueError("give only one of rank, ratio and energy.")
+        return self
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        layers, untouched = context.layers(model)
+        targets: dict[str, Target] = {}
+        for readers in by_weight(layers):
+            if reason := refusal(readers):
+                untouched |= dict.fromkeys((layer.name for layer in readers), reason)
+            else:
+                targets[readers[0].name] = Target(readers, self.conv == "spatial")
+        outcome = self._split(model, targets, context)
+        outcome.untouched = untouched | outcome.untouched
+        return outcome
+
+    def _split(self, model: ir.Model, targets: dict[str, Target], context: Context) -> Outcome:
+        def build(plan: Plan[int | str]) -> Outcome:
+            return self._build(model, targets, plan, context)
+
+        if self.rank is not None:
+            return build({name: ranks.if_cheaper(t, self.rank) for name, t in targets.items()})
+        if self.energy is not None:
+            return build(ranks.by_energy(model, targets, self.energy, context))
+        if self.ratio is not None or context.budget is None:
+            plan, notes = ranks.by_ratio(model, targets, self.ratio or DEFAULT_RATIO, context)
+            outcome = build(plan)
+            outcome.notes += notes
+            return outcome
+        ladder = Ladder(ranks.within_budget(model, targets, context))
+        return context.search(model, ladder, build, _FIRST_GUESS)
+
+    def _build(
+        self, model: ir.Model, targets: dict[str, Target], plan: Plan[int | str], context: Context
+    ) -> Outcome:
+        """Make the splits on a copy. ``plan`` gives each weight a rank, or the reason for none."""
+        outcome = Outcome(model.clone())
+        editor, job = Editor(outcome.model), context.job
+        layers = {layer.name: layer for layer in find_layers(outcome.model)}
+        samples = context.fit_samples() if any(isinstance(r, int) for r in plan.values()) else None
+        walk = samples and Walk(outcome.model, model, samples, job.settings.seed)
+        for name in job.track(list(targets), "Splitting layers"):
+            names, rank = [layer.name for layer in targets[name].readers], plan[name]
+            if isinstance(rank, str):
+                outcome.untouched |= dict.fromkeys(names, rank)
+                continue
+            target = Target([layers[each] for each in names], targets[name].spatial)
+            target.split(editor, rank, target.observe(outcome.model, walk))
+            outcome.changed |= dict.fromkeys(names, f"rank {rank} of {target.full_rank}")
+        remove_unused(outcome.model)
+        return outcome

@@ -1,0 +1,153 @@
+"""Choosing ranks. A plan gives each weight a rank, or the reason why it gets none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.allocator import Choice, Ladder, Plan
+from onnxshrink.arrays import Array, Shapes
+from onnxshrink.context import Context
+from onnxshrink.graph import cost
+from onnxshrink.graph.layers import Kind
+from onnxshrink.runtime.walk import Walk
+
+from .target import Target
+
+_NOT_CHEAPER = "no cheaper when split"
+_TOO_SENSITIVE = "too sensitive to split"
+_NOT_LOW_RANK = "not close to low rank, and no data to fit on"
+#: A split must save this share of a layer's cost to be offered to the budget.
+_WORTHWHILE = 0.1
+#: Synthetic inputs cannot vouch for a split, so without data only this share of a weight's
+#: squared singular values may go, unless an amount is stated.
+_BLIND_LOSS = 0.02**2
+_HIDDEN_ELEMENT = 2 * cost.CONVERSION  # Writing and reading the tensor between the factors.
+
+
+def if_cheaper(target: Target, rank: int) -> int | str:
+    return rank if target.size(rank) < target.layer.layout.size else _NOT_CHEAPER
+
+
+def _spectra(model: ir.Model, targets: dict[str, Target], context: Context) -> dict[str, Array]:
+    job, samples = context.job, context.fit_samples(0.5) if targets else None
+    walk = samples and Walk(model, None, samples, job.settings.seed)
+    return {
+        name: targets[name].spectrum(targets[name].observe(model, walk))
+        for name in job.track(list(targets), "Measuring spectra")
+    }
+
+
+def by_energy(
+    model: ir.Model, targets: dict[str, Target], energy: float, context: Context
+) -> Plan[int | str]:
+    plan: Plan[int | str] = {}
+    for name, spectrum in _spectra(model, targets, context).items():
+        least = int(np.searchsorted(spectrum.cumsum(), energy - 1e-9)) + 1
+        aligned = if_cheaper(targets[name], least + -least % cost.ALIGNMENT)
+        plan[name] = aligned if isinstance(aligned, int) else if_cheaper(targets[name], least)
+    return plan
+
+
+def _aligned(target: Target) -> range:
+    return range(cost.ALIGNMENT, target.full_rank, cost.ALIGNMENT)
+
+
+def _choices(
+    spectrum: Array, sensitivity: float, ranks: Iterable[int], price: Callable[[int | None], float]
+) -> list[Choice[int | str]]:
+    lost = spectrum[::-1].cumsum()[::-1]
+    splits = [Choice[int | str](r, price(r), sensitivity * float(lost[r])) for r in ranks]
+    return [Choice(_TOO_SENSITIVE if splits else _NOT_CHEAPER, price(None), 0.0), *splits]
+
+
+def _size(target: Target, rank: int | None) -> float:
+    return target.layer.layout.size if rank is None else target.size(rank)
+
+
+def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
+    total = 0.0
+    for layer in target.readers:
+        positions = cost.positions(layer, shapes)
+        if rank is None:
+            total += cost.float_time(layer, shapes)
+        elif layer.kind is Kind.EMBEDDING:
+            total += 2 * cost.NODE + positions * rank * layer.layout.fan_in
+        else:
+            # The first half of a spatial split is not yet strided along the columns.
+            stride = layer.node.attributes.get_ints("strides", [1])[-1] if target.width > 1 else 1
+            each = stride * (target.sides[0] + _HIDDEN_ELEMENT) + target.sides[1]
+            total += 2 * cost.NODE + positions * rank * each
+    return total
+
+
+def _sensitivities(
+    model: ir.Model, targets: Iterable[Target], context: Context
+) -> dict[str, float]:
+    readers = [target.readers for target in targets]
+    names = {layer.name for layers in readers for layer in layers}
+    found = context.sensitivities(model, [x for x in context.layers(model)[0] if x.name in names])
+    return {layers[0].name: sum(found[layer.name] for layer in layers) for layers in readers}
+
+
+def by_ratio(
+    model: ir.Model, targets: dict[str, Target], ratio: float, context: Context
+) -> tuple[Plan[int | str], list[str]]:
+    """The least damaging ranks that keep this share of the weights, and any notes."""
+    spectra = _spectra(model, targets, context)
+    blind = context.job.fit is None
+    weights = (
+        dict.fromkeys(targets, 1.0) if blind else _sensitivities(model, targets.values(), context)
+    )
+    # Ranks below the alignment are slow for their size, so they are a last resort.
+    for small in ((), (1, 2, 4, 8)):
+        ladder = Ladder(
+            {
+                name: _choices(
+                    spectra[name],
+                    weights[name],
+                    [r for r in (*small, *_aligned(target)) if if_cheaper(target, r) == r],
+                    partial(_size, target),
+                )
+                for name, target in targets.items()
+            }
+        )
+        if (rung := ladder.rung_costing(ratio * ladder.costs[0])) is not None:
+            return ladder.plan(rung), []
+    least = ladder.costs[-1] / ladder.costs[0]
+    return ladder.plan(ladder.top), [f"svd cannot keep less than {least:.3f} of the weights."]
+
+
+def within_budget(
+    model: ir.Model, targets: dict[str, Target], context: Context
+) -> dict[str, list[Choice[int | str]]]:
+    """For each weight, the splits that serve the run's goal."""
+    for_size = context.job.settings.goal == "size"
+    times = partial(_time, shapes=context.shapes(model))
+    price = _size if for_size else times
+    ranks = {
+        name: [
+            rank
+            for rank in _aligned(target)
+            if if_cheaper(target, rank) == rank
+            and price(target, rank) <= (1 - _WORTHWHILE) * price(target, None)
+            and not context.keep_kernels
+        ]
+        for name, target in targets.items()
+    }
+    reasons = dict.fromkeys(targets, _NOT_CHEAPER)
+    spectra = _spectra(model, {name: t for name, t in targets.items() if ranks[name]}, context)
+    if context.job.fit is None:
+        for name, spectrum in spectra.items():
+            ranks[name] = [rank for rank in ranks[name] if spectrum[rank:].sum() <= _BLIND_LOSS]
+            reasons[name] = _NOT_LOW_RANK
+    weights = _sensitivities(model, (t for name, t in targets.items() if ranks[name]), context)
+    return {
+        name: _choices(spectra[name], weights[name], ranks[name], partial(price, target))
+        if ranks[name]
+        else [Choice(reasons[name], 0.0, 0.0)]
+        for name, target in targets.items()
+    }
