@@ -1,0 +1,36 @@
+"""ONNX's operators as torch functions. Importing a family enters it in the table."""
+
+from onnxshrink.train.ops import (
+    attention,
+    conv,
+    dense,
+    elementwise,
+    index,
+    layout,
+    quantize,
+    recurrent,
+    reduce,
+    resize,
+    sequence,
+    signal,
+)
+from onnxshrink.train.ops.table import OPERATORS, Call, UnsupportedError, bind
+
+__all__ = [
+    "OPERATORS",
+    "Call",
+    "UnsupportedError",
+    "attention",
+    "bind",
+    "conv",
+    "dense",
+    "elementwise",
+    "index",
+    "layout",
+    "quantize",
+    "recurrent",
+    "reduce",
+    "resize",
+    "sequence",
+    "signal",
+]

@@ -1,0 +1,162 @@
+"""RNN, GRU and LSTM: three cells around one loop over time and directions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from onnxshrink.train.ops.table import Floats, op
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Activations = Sequence[Literal["Sigmoid", "Tanh", "Relu"]]
+_ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """What one direction's step reads besides its input and state."""
+
+    direction: int
+    r: Tensor
+    bias: Tensor
+    activations: Activations
+    clip: float | None
+
+    def gate(self, which: int, x: Tensor) -> Tensor:
+        clipped = x if self.clip is None else x.clamp(-self.clip, self.clip)
+        return _ACTIVATIONS[self.activations[which]](clipped)
+
+
+def _unroll(
+    step: Callable[..., list[Tensor]],
+    x: Tensor,
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    lengths: Tensor | None,
+    initial: list[Tensor | None],
+    activations: Activations,
+    clip: float | None,
+    direction: Direction,
+    layout: int,
+) -> tuple[Tensor, ...]:
+    """Run `step(cell, projected input, *state)`; give all hidden states, then each last state."""
+    w, r, bias = weights
+    x = x.transpose(0, 1) if layout else x
+    blank = x.new_zeros(x.shape[1], r.shape[2])
+    bias = w.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
+    share = len(activations) // len(w)
+    histories, finals = [], []
+    for d in range(len(w)):
+        input_bias, state_bias = bias[d].chunk(2)
+        cell = _Cell(d, r[d], state_bias, activations[d * share :], clip)
+        inputs = list(enumerate(F.linear(x, w[d], input_bias).unbind()))
+        state = [blank if s is None else s.select(layout, d) for s in initial]
+        history = [blank] * len(inputs)
+        for t, projected in reversed(inputs) if d or direction == "reverse" else inputs:
+            new = step(cell, projected, *state)
+            if lengths is None:
+                state, history[t] = new, new[0]
+            else:
+                live = (t < lengths)[:, None]
+                state = [torch.where(live, n, s) for n, s in zip(new, state, strict=True)]
+                history[t] = torch.where(live, new[0], 0)
+        histories.append(torch.stack(history, layout))
+        finals.append(state if lengths is None else [s * (lengths > 0)[:, None] for s in state])
+    last = [torch.stack(states, layout) for states in zip(*finals, strict=True)]
+    return torch.stack(histories, 1 + layout), *last
+
+
+def _rnn_step(cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
+    return [cell.gate(0, x + F.linear(h, cell.r, cell.bias))]
+
+
+def _gru_step(cell: _Cell, x: Tensor, h: Tensor, *, linear_before_reset: int) -> list[Tensor]:
+    n = 2 * h.shape[1]
+    update, reset = cell.gate(0, x[:, :n] + F.linear(h, cell.r[:n], cell.bias[:n])).chunk(2, 1)
+    if linear_before_reset:
+        recalled = reset * F.linear(h, cell.r[n:], cell.bias[n:])
+    else:
+        recalled = F.linear(reset * h, cell.r[n:], cell.bias[n:])
+    return [(1 - update) * cell.gate(1, x[:, n:] + recalled) + update * h]
+
+
+def _lstm_step(
+    cell: _Cell, x: Tensor, h: Tensor, c: Tensor, *, peepholes: Tensor | None, input_forget: int
+) -> list[Tensor]:
+    i, o, f, g = (x + F.linear(h, cell.r, cell.bias)).chunk(4, 1)
+    peep = () if peepholes is None else peepholes[cell.direction].chunk(3)
+    if peep:
+        i, f = i + peep[0] * c, f + peep[2] * c
+    i = cell.gate(0, i)
+    c = (1 - i if input_forget else cell.gate(0, f)) * c + i * cell.gate(1, g)
+    o = cell.gate(0, o + peep[1] * c if peep else o)
+    return [o * _ACTIVATIONS[cell.activations[2]](c), c]
+
+
+@op("RNN", outputs=2)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Activations = ("Tanh",) * 2,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> tuple[Tensor, ...]:
+    return _unroll(_rnn_step, x, (w, r, bias), lengths, [h], activations, clip, direction, layout)
+
+
+@op("GRU", outputs=2)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Activations = ("Sigmoid", "Tanh") * 2,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Tensor, ...]:
+    step = functools.partial(_gru_step, linear_before_reset=linear_before_reset)
+    return _unroll(step, x, (w, r, bias), lengths, [h], activations, clip, direction, layout)
+
+
+@op("LSTM", outputs=3)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Activations = ("Sigmoid", "Tanh", "Tanh") * 2,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> tuple[Tensor, ...]:
+    step = functools.partial(_lstm_step, peepholes=peepholes, input_forget=input_forget)
+    return _unroll(step, x, (w, r, bias), lengths, [h, c], activations, clip, direction, layout)
