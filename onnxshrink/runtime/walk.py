@@ -49,9 +49,12 @@ class Walk:
         self._current = Frontier(model, samples)
         self._reference = None if reference is None else Frontier(reference, samples)
 
-    def moments(self, layer: Layer) -> Moments | None:
-        """None if the layer saw no finite input."""
-        return gather_moments(layer.matrix(), self._rows(layer))
+    def moments(self, layer: Layer, kept: Array | None = None) -> Moments | None:
+        """None if the layer saw no finite input.
+
+        ``kept`` marks the output channels of the reference that the layer still has.
+        """
+        return gather_moments(layer.matrix(), self._rows(layer, kept))
 
     def counts(self, layer: Layer) -> Array:
         """How often each row of an embedding table is looked up, padding left out."""
@@ -62,31 +65,36 @@ class Walk:
             )
         return counts
 
-    def _rows(self, layer: Layer) -> Iterator[tuple[Array, Array]]:
+    def _rows(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:
         masks = self._current.masks
         most = -(-max(_ROWS_PER_INPUT * layer.layout.fan_in, _LEAST_ROWS) // len(masks))
-        for (x, y), mask in zip(self._tensors(layer), masks, strict=True):
+        for (x, y), mask in zip(self._tensors(layer, kept), masks, strict=True):
             positions, _ = draw_positions(y.shape, layer.channel_axis, mask, most, self._rng)
             if len(positions):
                 yield layer_rows(layer, x, y, positions)
 
-    def _tensors(self, layer: Layer) -> Iterator[tuple[Array, Array]]:
+    def _tensors(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:
         """The input and the wanted output. A residual branch also makes up for its skip path."""
         if self._reference is None:
             yield from zip(*self._current.fetch(layer.input, layer.output), strict=True)
             return
+
+        def narrow(y: Array) -> Array:
+            return y if kept is None else y.compress(kept, layer.channel_axis)
+
         target = self._twins[layer.name].output
         add, skip = sole_reader(target), self._skip(layer)
         if add is None or skip is None or not is_op(add, "Add"):
-            inputs, outputs = self._current.fetch(layer.input), self._reference.fetch(target)
-            yield from zip(*inputs, *outputs, strict=True)
+            inputs, (outputs,) = self._current.fetch(layer.input), self._reference.fetch(target)
+            yield from zip(*inputs, map(narrow, outputs), strict=True)
             return
         current = self._current.fetch(layer.input, skip)
         for x, past, y, total in zip(
             *current, *self._reference.fetch(target, add.outputs[0]), strict=True
         ):
-            fits = total.shape == y.shape == past.shape and np.abs(past).max(initial=0) < 1e4
-            yield x, total - past if fits else y
+            alike, y = total.shape == y.shape, narrow(y)
+            fits = alike and y.shape == past.shape and np.abs(past).max(initial=0) < 1e4
+            yield x, narrow(total) - past if fits else y
 
     def _skip(self, layer: Layer) -> ir.Value | None:
         """What is added to the layer's output, if that is computed ahead of the layer."""
@@ -98,9 +106,7 @@ class Walk:
         if add is None or not is_op(add, "Add"):
             return None
         skip = source = other_input(add, value)
-        while (node := source.producer()) and (
-            fake.is_simulated(node) or is_op(node, "QuantizeLinear")
-        ):
+        while (node := source.producer()) and fake.is_simulated(node):
             source = required(node, 0)
         # A node that the walk itself has added stands in for a layer that came earlier.
         ahead = node is None or self._places.get(node, -1) < self._places[layer.node]

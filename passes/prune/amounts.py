@@ -1,0 +1,85 @@
+"""Choosing widths. A plan gives each group the number of units that it keeps."""
+
+from __future__ import annotations
+
+import bisect
+
+from onnxshrink.allocator import Choice, Ladder, Plan
+from onnxshrink.context import Context
+from onnxshrink.graph import cost
+from onnxshrink.graph.channels.groups import Group
+
+from .scores import Ranking
+from .site import Site
+
+#: The one name in the plans of an even ladder.
+ALL = "all"
+_EVEN_STEPS = 50
+_ELEMENT = 8  # Writing and reading an element of an activation, in multiplies.
+_NEAR = 0.05  # How far the share that is kept may be from the one asked for without a note.
+
+
+def _counts(group: Group, align: int) -> list[int]:
+    """The numbers of units that a group may keep, from all to the fewest."""
+    step = group.step(align) if group.size * group.unit_width >= 2 * align else 1
+    return [group.size, *reversed(range(step, group.size, step))]
+
+
+def _kept_share(site: Site, plan: Plan[int]) -> float:
+    kept = sum(plan[group.name] * group.unit_width for group in site.groups)
+    return kept / sum(group.size * group.unit_width for group in site.groups)
+
+
+def even(site: Site, keep: float, align: int) -> Plan[int]:
+    """The same share of each group, as nearly as its steps allow."""
+
+    def nearest(group: Group) -> int:
+        return min(_counts(group, align), key=lambda count: abs(count - keep * group.size))
+
+    return {group.name: nearest(group) for group in site.groups}
+
+
+def even_ladder(site: Site, rankings: dict[str, Ranking], align: int) -> Ladder[float]:
+    """A ladder over the one share that all groups keep."""
+    choices = []
+    for step in range(_EVEN_STEPS, 0, -1):
+        plan = even(site, keep := step / _EVEN_STEPS, align)
+        damage = sum(rankings[name].damage(count) for name, count in plan.items())
+        choices.append(Choice(keep, _kept_share(site, plan), damage))
+    return Ladder({ALL: choices})
+
+
+def _price(group: Group, site: Site, context: Context) -> float:
+    """What the whole group costs, in the terms of the run's goal."""
+    taps = group.writers + group.readers
+    if context.job.settings.goal == "size":
+        return sum(tap.share * tap.layer.layout.size for tap in taps)
+    products = sum(t.share * (cost.float_time(t.layer, site.shapes) - cost.NODE) for t in taps)
+    return products + _ELEMENT * group.elements
+
+
+def ladder(
+    site: Site, rankings: dict[str, Ranking], context: Context, align: int, branches: bool
+) -> Ladder[int]:
+    ends = site.branch_ends() if branches else {}
+    choices = {}
+    for group in site.groups:
+        each, ranking = _price(group, site, context) / group.size, rankings[group.name]
+        counts = _counts(group, align) + [0] * (group.name in ends)
+        choices[group.name] = [Choice(n, n * each, ranking.damage(n)) for n in counts]
+    return Ladder(choices)
+
+
+def keeping(site: Site, ladder: Ladder[int], keep: float) -> Plan[int]:
+    """The gentlest plan that keeps no more than this share of the channels, or the boldest."""
+
+    def enough(rung: int) -> bool:
+        return _kept_share(site, ladder.plan(rung)) <= keep
+
+    return ladder.plan(bisect.bisect_left(range(ladder.top), True, key=enough))
+
+
+def remarks(site: Site, plan: Plan[int], keep: float) -> list[str]:
+    if abs((kept := _kept_share(site, plan)) - keep) <= _NEAR:
+        return []
+    return [f"prune kept {kept:.2f} of the channels: widths move in steps, too coarse for {keep}."]

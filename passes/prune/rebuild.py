@@ -1,0 +1,104 @@
+"""Carrying out a plan on a copy of the model: cut, drop branches, then refit what is left."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from onnxshrink.allocator import Plan
+from onnxshrink.arrays import Array
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome
+from onnxshrink.graph.edit import Editor, name_of, remove_unused
+from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.runtime.walk import Walk, can_fit
+
+from .scores import EFFORT, Ranking
+from .site import Site
+
+_KEPT_WHOLE = "no width worth removing at this amount"
+
+
+def rebuild(
+    original: Site, rankings: dict[str, Ranking], context: Context, refit: bool, plan: Plan[int]
+) -> Outcome:
+    site = Site.survey(original.model.clone(), context, original.shapes)
+    ends = {name: end for name, end in site.branch_ends().items() if not plan[name]}
+    offsets = {name: _offset(end, rankings[name]) for name, end in ends.items()}
+    doomed = {
+        group.name: rankings[group.name].order[: group.size - plan[group.name]]
+        for group in site.groups
+        if 0 < plan[group.name] < group.size
+    }
+    outputs = {name: end.output for name, end in ends.items()}
+    masks = site.channels.remove(doomed)
+    editor = Editor(site.model)
+    for name, end in ends.items():
+        offset = offsets[name][masks.get(end.name, slice(None))]
+        _drop_branch(editor, end, outputs[name], offset, len(site.shapes[name_of(outputs[name])]))
+    remove_unused(site.model)
+    changed = _changes(site, plan)
+    if refit and changed:
+        refitted = _refit(site, original.model, masks, changed, context)
+        changed = dict.fromkeys(refitted, "refitted") | changed
+    reasons = original.reasons(_KEPT_WHOLE)
+    return Outcome(site.model, changed, {k: why for k, why in reasons.items() if k not in changed})
+
+
+def _offset(end: Layer, ranking: Ranking) -> Array:
+    """The constant that best stands in for a branch."""
+    return end.bias().ravel() if ranking.mean is None else ranking.mean
+
+
+def _drop_branch(editor: Editor, end: Layer, output: ir.Value, offset: Array, rank: int) -> None:
+    spatial = (1,) * (rank - 2) if end.channel_axis == 1 else ()
+    offset = offset.reshape(-1, *spatial).astype(end.dtype.numpy())
+    output.replace_all_uses_with(editor.constant(end.node.graph, offset, f"{end.name}/mean"))
+
+
+def _changes(site: Site, plan: Plan[int]) -> dict[str, str]:
+    lost: dict[str, Counter[str]] = {"inputs": Counter(), "outputs": Counter()}
+    widths = {}
+    for group in site.groups:
+        for side, taps in (("inputs", group.readers), ("outputs", group.writers)):
+            for tap in taps:
+                lost[side][tap.layer.name] += (group.size - plan[group.name]) * tap.places.shape[1]
+                widths[side, tap.layer.name] = tap.layer.layout.shape[tap.axis]
+    changes = {}
+    for layer in site.layers:
+        parts = [
+            f"{widths[side, layer.name] - count} of {widths[side, layer.name]} {side}"
+            for side, counts in lost.items()
+            if (count := counts[layer.name])
+        ]
+        if layer.node.graph is None:
+            changes[layer.name] = "removed with its residual branch"
+        elif parts:
+            changes[layer.name] = ", ".join(parts)
+    return changes
+
+
+def _refit(
+    site: Site, reference: ir.Model, masks: dict[str, Array], cut: dict[str, str], context: Context
+) -> list[str]:
+    """Fit each layer behind the first cut to its outputs in ``reference``. Returns their names."""
+    if (samples := context.fit_samples(EFFORT)) is None:
+        return []
+    job, model = context.job, site.model
+    order = [layer.name for layer in site.layers]
+    names = set(order[min(map(order.index, cut)) + 1 :])
+    layers = [
+        layer for layer in find_layers(model) if layer.name in names and can_fit(layer, model)
+    ]
+    walk, editor, refitted = Walk(model, reference, samples, job.settings.seed), Editor(model), []
+    for layer in job.track(layers, "Refitting layers"):
+        if (moments := walk.moments(layer, masks.get(layer.name))) is None:
+            continue
+        biased = layer.has_bias or layer.name in cut
+        weight = (moments if biased else moments.through_origin()).refit()
+        layer.set_matrix(weight)
+        if biased:
+            layer.set_bias(editor, moments.bias(weight))
+        refitted.append(layer.name)
+    return refitted
