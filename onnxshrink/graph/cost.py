@@ -26,9 +26,10 @@ NODE = 30_000
 #: Converting one element between float and integer, with the change of layout around a Conv.
 CONVERSION = 18
 _INTEGER_SPEEDUP = 2.2
-_LEAST_USES = 4  # Reading a weight costs as much as this many multiplies by it.
+_READ_FLOAT, _READ_INTEGER = 6, 1.7  # Fetching a weight, however few times it is used.
+_CHANNEL_SCALE = 350  # Integer kernels work out each channel's scale in every run.
 _REQUANTIZE = 8  # Per output element.
-_GATHER_TAP = 120  # Integer convolutions copy each tap of each group; float ones do not.
+_GATHER_TAP = 300  # A grouped integer convolution copies each tap of each group.
 _DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Per multiply: these are bound by memory.
 
 
@@ -79,27 +80,30 @@ def weighted_products(model: ir.Model) -> int:
 
 
 def positions(layer: Layer, shapes: Shapes) -> int:
-    """How many times a layer applies its matrix in one run, as far as its time goes."""
+    """How many times a layer applies its matrix in one run; 1 if its output was not seen."""
     width = layer.layout.fan_in if layer.kind is Kind.EMBEDDING else layer.layout.channels
-    return max(elements(layer.output, shapes) // width, _LEAST_USES)
+    return max(elements(layer.output, shapes) // width, 1)
+
+
+def float_uses(layer: Layer, shapes: Shapes) -> int:
+    """The time that each float weight of a layer costs."""
+    return max(positions(layer, shapes), _READ_FLOAT)
 
 
 def float_time(layer: Layer, shapes: Shapes) -> float:
     if layer.kind is Kind.EMBEDDING:
         return NODE
     rate = _DEPTHWISE_FLOAT if layer.depthwise else 1.0
-    return NODE + rate * positions(layer, shapes) * layer.layout.size
+    return NODE + rate * float_uses(layer, shapes) * layer.layout.size
 
 
 def integer_time(layer: Layer, shapes: Shapes) -> float:
     """The time of a dense or Conv layer on an integer kernel, without conversions."""
-    layout = layer.layout
-    each = float(_REQUANTIZE * layout.channels)
-    if layer.depthwise:
-        each += _DEPTHWISE_INTEGER * layout.size
-    else:
-        each += layout.size / _INTEGER_SPEEDUP
-    if layer.kind is Kind.CONV and not layer.depthwise:
+    layout, count = layer.layout, positions(layer, shapes)
+    rate = _DEPTHWISE_INTEGER if layer.depthwise else 1 / _INTEGER_SPEEDUP
+    time = NODE + max(rate * count, _READ_INTEGER) * layout.size
+    time += (_REQUANTIZE * count + _CHANNEL_SCALE) * layout.channels
+    if layout.groups > 1 and not layer.depthwise:
         taps = layout.fan_in // layout.shape[layout.axes[-1]]
-        each += _GATHER_TAP * taps * layout.groups if taps * layout.groups > 1 else 0
-    return NODE + each * positions(layer, shapes)
+        time += _GATHER_TAP * count * layout.groups * taps
+    return time

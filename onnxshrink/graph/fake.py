@@ -58,9 +58,10 @@ def quantize_static(
 
 
 def is_simulated(node: ir.Node | None) -> bool:
-    """Whether ``node`` is a DequantizeLinear from :func:`quantize_static`, not the user's own."""
-    restores = node is not None and is_op(node, "DequantizeLinear")
-    return node is not None and restores and bool(required(node, 1).meta.get("simulated"))
+    """Whether ``node`` is one of the two from :func:`quantize_static`, not the user's own."""
+    if node is None or not is_op(node, "QuantizeLinear", "DequantizeLinear"):
+        return False
+    return bool(required(node, 1).meta.get("simulated"))
 
 
 def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:

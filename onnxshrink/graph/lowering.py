@@ -17,6 +17,7 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
+from onnxshrink.graph.fusions import steer_fusions
 from onnxshrink.graph.layers import Kind, Layer, find_layers
 
 #: Operators across which onnxruntime moves a DequantizeLinear when it loads a model.
@@ -42,6 +43,8 @@ def lower(model: ir.Model, portable: bool = False) -> ir.Model:
             _lookup(editor, layer, weight)
         else:
             _shield(editor, layer)
+    _shield_pools(editor)
+    steer_fusions(model)
     remove_unused(model)
     for value, weight in packed.items():
         weight.take_over(value)
@@ -76,6 +79,12 @@ class _Packed:
     @property
     def zero(self) -> ir.Value:
         return self._stored("_zero", _flat(self.grid.zero))
+
+    @property
+    def offset(self) -> ir.Value:
+        """As :attr:`zero`, but a scalar if all agree, which the product kernels take faster."""
+        zero = self.grid.zero
+        return self.zero if np.ptp(zero) else self._stored("_zero0", np.array(zero.flat[0]))
 
     def codes_as(self, before: ir.Node, axes: tuple[int, ...]) -> ir.Value:
         """The codes with their axes in this order. onnxruntime transposes them once, at load."""
@@ -135,6 +144,15 @@ def _shield(editor: Editor, layer: Layer) -> None:
         layer.node.replace_input_with(0, editor.op(layer.node, "Sum", layer.input))
 
 
+def _shield_pools(editor: Editor) -> None:
+    """Keep a float MaxPool in float. onnxruntime would move it onto a very slow uint8 kernel."""
+    for node in list(editor.model.graph):
+        if is_op(node, "MaxPool") and not fake.is_simulated(required(node, 0).producer()):
+            for reader in node.outputs[0].consumers():
+                if fake.is_simulated(reader):
+                    reader.replace_input_with(0, editor.op(reader, "Sum", node.outputs[0]))
+
+
 def _integer_layer(editor: Editor, layer: Layer, weight: _Packed, portable: bool) -> None:
     step = fake.input_scale(layer)
     if step is None:
@@ -157,7 +175,7 @@ def _dynamic_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
     """Standard operators that onnxruntime fuses, with the bias, into one kernel."""
     node = layer.node
     codes, scale, zero, matrix = _integer_operands(layer, weight)
-    sums = editor.op(node, "MatMulInteger", codes, matrix, zero, weight.zero, name=layer.name)
+    sums = editor.op(node, "MatMulInteger", codes, matrix, zero, weight.offset, name=layer.name)
     result = editor.op(node, "Cast", sums, to=ir.DataType.FLOAT)
     result = editor.op(node, "Mul", result, editor.op(node, "Mul", scale, weight.scale))
     if layer.has_bias:
@@ -168,7 +186,7 @@ def _dynamic_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
 def _fused_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
     """No standard pattern with a fixed input scale gets the bias into the kernel."""
     codes, scale, zero, matrix = _integer_operands(layer, weight)
-    inputs = codes, matrix, scale, weight.scale, zero, weight.zero, layer.bias()[0]
+    inputs = codes, matrix, scale, weight.scale, zero, weight.offset, layer.bias()[0]
     result = editor.op(layer.node, "MatMulIntegerToFloat", *inputs, domain=CONTRIB, name=layer.name)
     editor.replace(layer.output, result)
 

@@ -6,7 +6,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxshrink.graph.edit import is_constant, name_of
+from onnxshrink.arrays import Shapes
+from onnxshrink.graph.edit import is_constant, is_op, name_of
 
 _SHAPE_SIZED = 64  # The converter reads constants up to this size: axes, scales, shapes.
 
@@ -15,12 +16,18 @@ def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 
 
-def raise_opset(model: ir.Model, version: int) -> bool:
+def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     """Convert the model in place to at least this opset. False if ONNX's converter cannot."""
     if opset(model) >= version:
         return True
     # The converter copies the whole model several times, so it gets the graph without weights.
     hollow = model.clone()
+    for node in hollow.graph:
+        # Where it does not know the rank, the converter wraps a Softmax in reshapes.
+        if is_op(node, "Softmax", "LogSoftmax") and 11 <= opset(model) < 13:
+            rank = len(shapes.get(name_of(node.outputs[0]), ()))
+            if node.attributes.get_int("axis", 1) == rank - 1:
+                node.attributes["axis"] = ir.AttrInt64("axis", -1)
     weights = {}
     for value in list(hollow.graph.initializers.values()):
         if is_constant(value) and value.const_value and value.const_value.size > _SHAPE_SIZED:

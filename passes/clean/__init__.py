@@ -9,7 +9,10 @@ from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph.edit import remove_unused
 
 from .affine import fold_affine
+from .dead_channels import drop_dead_channels
 from .gemm import normalise_gemms
+from .pooling import name_global_pools
+from .positions import narrow_positions
 from .structure import name_nodes, simplify
 
 
@@ -18,6 +21,8 @@ class Clean(Pass):
 
     Inlines functions, lifts and folds constants without growing the file, folds batch norm and
     constant scales into layers, normalises Gemm, sorts and names nodes, and drops dead code.
+    Where only a few positions of a tensor are read, it computes only those. Channels that
+    are provably constant or unread are dropped.
     """
 
     name = "clean"
@@ -27,6 +32,9 @@ class Clean(Pass):
         simplify(model)
         name_nodes(model)
         normalise_gemms(model)
+        name_global_pools(model)
         changed = fold_affine(model)
         remove_unused(model)
+        narrow_positions(model)
+        changed |= drop_dead_channels(model, context)
         return Outcome(model, changed)

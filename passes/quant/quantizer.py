@@ -25,6 +25,7 @@ from .equalize import Equalizer
 from .modes import Candidate, Mode
 from .noise import NoiseModel
 from .regions import Regions
+from .stem import widen_stem
 from .weights import round_weight
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ class Quantizer:
         needed = {mode for candidate in self._candidates for mode in candidate.modes}
         if needed:
             graph = model.graph
-            raised = raise_opset(model, _STATIC_OPSET if Mode.STATIC in needed else _DYNAMIC_OPSET)
+            version = _STATIC_OPSET if Mode.STATIC in needed else _DYNAMIC_OPSET
+            raised = raise_opset(model, version, self._shapes)
             if model.graph is not graph:
                 self._shapes = context.shapes(model)
                 self._survey()
@@ -177,6 +179,11 @@ class Quantizer:
         outcome = Outcome(self._model.clone(), untouched=dict(self._untouched))
         model, editor = outcome.model, Editor(outcome.model)
         layers = {layer.name: layer for layer in find_layers(model)}
+        measured = {}  # For a tensor that is new here, the one whose range it has.
+        for name in (name for name, mode in plan.items() if mode is Mode.STATIC):
+            source = name_of(layers[name].input)
+            layers[name] = widen_stem(editor, layers[name])
+            measured[name_of(layers[name].input)] = source
         todo = []
         integer: dict[Mode, list[Layer]] = {Mode.STATIC: [], Mode.DYNAMIC: []}
         for candidate in self._candidates:
@@ -186,7 +193,8 @@ class Quantizer:
                 integer[mode] += [layers[layer.name] for layer in candidate.integer_readers]
             if mode is not Mode.FLOAT:
                 todo.append(Candidate([layers[layer.name] for layer in candidate.readers]))
-        Regions(model, integer[Mode.STATIC], self._shapes, self._usable).insert(editor, self._grid)
+        regions = Regions(model, integer[Mode.STATIC], self._shapes, self._usable)
+        regions.insert(editor, lambda name: self._grid(measured.get(name, name)))
         restored: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
         dynamic = set(integer[Mode.DYNAMIC])
         for layer in filter(dynamic.__contains__, layers.values()):

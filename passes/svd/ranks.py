@@ -71,7 +71,7 @@ def _size(target: Target, rank: int | None) -> float:
 def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
     total = 0.0
     for layer in target.readers:
-        positions = cost.positions(layer, shapes)
+        positions = cost.float_uses(layer, shapes)
         if rank is None:
             total += cost.float_time(layer, shapes)
         elif layer.kind is Kind.EMBEDDING:

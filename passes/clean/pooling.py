@@ -1,0 +1,24 @@
+"""A mean over all spatial axes becomes GlobalAveragePool, which has an integer kernel."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxshrink.graph.edit import Editor, constant, is_op, operand, required
+
+
+def name_global_pools(model: ir.Model) -> None:
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        if not is_op(node, "ReduceMean"):
+            continue
+        x, given = required(node, 0), constant(operand(node, 1))
+        axes = node.attributes.get_ints("axes", ()) if given is None else given.tolist()
+        if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4:
+            continue
+        if sorted(axis % 4 for axis in axes) == [2, 3]:
+            mean = editor.op(node, "GlobalAveragePool", x)
+            if not node.attributes.get_int("keepdims", 1):
+                mean = editor.op(node, "Flatten", mean)
+            editor.replace(node.outputs[0], mean)
+            editor.remove(node)
