@@ -67,9 +67,12 @@ class Walk:
 
     def _rows(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:
         masks = self._current.masks
-        most = -(-max(_ROWS_PER_INPUT * layer.layout.fan_in, _LEAST_ROWS) // len(masks))
-        for (x, y), mask in zip(self._tensors(layer, kept), masks, strict=True):
+        left = max(_ROWS_PER_INPUT * layer.layout.fan_in, _LEAST_ROWS)
+        for index, (x, y) in enumerate(self._tensors(layer, kept)):
+            # Short sequences come first, and leave the rows that they do not need to long ones.
+            most, mask = max(-(-left // (len(masks) - index)), 1), masks[index]
             positions, _ = draw_positions(y.shape, layer.channel_axis, mask, most, self._rng)
+            left -= len(positions)
             if len(positions):
                 yield layer_rows(layer, x, y, positions)
 

@@ -22,7 +22,8 @@ _ROUND_SHARE, _ROUND_MOST = 1 / 12, 48
 def invert(covariance: Array) -> Array:
     """The inverse of a positive definite matrix."""
     factor, _ = linalg.cho_factor(covariance, lower=False, check_finite=False)
-    upper = np.triu(linalg.get_lapack_funcs("potri", (factor,))(factor)[0])
+    (potri,) = linalg.get_lapack_funcs(["potri"], [factor])
+    upper = np.triu(potri(factor)[0])
     inverse: Array = upper + np.triu(upper, 1).T
     return inverse
 
@@ -44,22 +45,23 @@ class Reader:
         return Reader(self.inverse[flat].take(flat, 1), self.weight[flat], inputs.shape[1])
 
     def _inputs(self, units: Array) -> Array:
-        return units[:, None] * self.width + np.arange(self.width)
+        inputs: Array = units[:, None] * self.width + np.arange(self.width)
+        return inputs
 
     def take(self, units: Array) -> Reader:
         return self.over(self._inputs(units))
 
     def costs(self) -> Array:
         """The error that dropping each unit alone would add."""
+        each: Array
         if self.width == 1:
-            each: Array = np.einsum("io,io->i", self.weight, self.weight) / self.inverse.diagonal()
-            return each
-        count = len(self.weight) // self.width
-        blocks = np.einsum("uaub->uab", self.inverse.reshape(count, self.width, count, self.width))
-        weights = self.weight.reshape(count, self.width, -1)
-        return np.einsum(
-            "uaa->u", np.linalg.solve(blocks, weights @ weights.swapaxes(1, 2))
-        ).ravel()
+            each = np.einsum("io,io->i", self.weight, self.weight) / self.inverse.diagonal()
+        else:
+            split = (len(self.weight) // self.width, self.width)
+            blocks = np.einsum("uaub->uab", self.inverse.reshape(*split, *split))
+            weights = self.weight.reshape(*split, -1)
+            each = np.einsum("uaa->u", np.linalg.solve(blocks, weights @ weights.swapaxes(1, 2)))
+        return each.clip(0)
 
     def without(self, dropped: Array, kept: Array) -> Reader:
         gone, rest = self._inputs(dropped).ravel(), self.take(kept)
@@ -94,7 +96,7 @@ def select(readers: Sequence[Reader], own: Array) -> tuple[Array, Array]:
 
 
 def _costs(readers: Sequence[Reader], own: Array) -> Array:
-    return sum((reader.costs().clip(0) for reader in readers), own)
+    return sum((reader.costs() for reader in readers), own)
 
 
 def _one_by_one(readers: Sequence[Reader], own: Array, count: int) -> list[tuple[int, float]]:

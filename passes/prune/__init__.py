@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 from pydantic import Field
 
+from onnxshrink.allocator import Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import cost
 
 from . import amounts
+from .probe import calibrate
 from .rebuild import rebuild
-from .scores import Score, rank
+from .scores import Rankings, Score, rank
 from .site import Site
 
 #: The share of the channels that is kept when no budget can decide.
 DEFAULT_KEEP = 0.6
-_FIRST_GUESS = 0.1**2  # Damage: the squared relative error at the outputs.
+_FIRST_GUESS = 0.06**2  # Damage: the squared relative error at the outputs.
 _NO_DATA = "no data to judge by: give --data, or an amount such as keep=0.6"
+
+_Build: TypeAlias = Callable[[Plan[int]], Outcome]
 
 
 class Prune(Pass):
@@ -56,32 +62,45 @@ class Prune(Pass):
         searching = self.keep is None and context.budget is not None
         if not site.groups or (blind and searching):
             return Outcome(model, untouched=site.reasons(_NO_DATA))
-        score = self.score if self.score != "auto" else "l1" if blind else "error"
-        notes = []
-        if blind and (score == "error" or self.refit):
-            score = "l1" if score == "error" else score
-            notes.append(f"Without data, prune ranked by {score} and refitted nothing.")
+        score = self.score
+        if score in ("auto", "error"):
+            score = "l1" if blind else "error"
         even = blind or self.scope == "layer"
-        rankings = rank(site, score, context, weigh=searching or not even or score == "error")
+        ranked = rank(site, score, context)
+        if searching or not even:
+            rankings = calibrate(site, ranked, context)
+        else:
+            rankings = {group.name: replace(ranking, fits={}) for group, ranking in ranked}
         refit = score == "error" if self.refit is None else self.refit
         build = partial(rebuild, site, rankings, context, refit)
-        if searching:
-            if even:
-                ladder = amounts.even_ladder(site, rankings, self.align)
-                return context.search(
-                    model,
-                    ladder,
-                    lambda plan: build(amounts.even(site, plan[amounts.ALL], self.align)),
-                    _FIRST_GUESS,
-                )
-            by_damage = amounts.ladder(site, rankings, context, self.align, self.branches)
-            return context.search(model, by_damage, build, _FIRST_GUESS)
-        keep = self.keep or DEFAULT_KEEP
-        if even:
-            plan = amounts.even(site, keep, self.align)
-        else:
-            by_damage = amounts.ladder(site, rankings, context, self.align, self.branches)
-            plan = amounts.keeping(site, by_damage, keep)
-        outcome = build(plan)
-        outcome.notes += notes + amounts.remarks(site, plan, keep)
+        keep = None if searching else self.keep or DEFAULT_KEEP
+        outcome = (self._evenly if even else self._by_damage)(site, rankings, context, build, keep)
+        if blind and (self.score == "error" or self.refit):
+            outcome.notes.append(f"Without data, prune ranked by {score} and refitted nothing.")
         return outcome
+
+    def _evenly(
+        self, site: Site, rankings: Rankings, context: Context, build: _Build, keep: float | None
+    ) -> Outcome:
+        if keep is not None:
+            return _stated(site, build, amounts.even(site, keep, self.align), keep)
+
+        def build_share(plan: Plan[float]) -> Outcome:
+            return build(amounts.even(site, plan[amounts.ALL], self.align))
+
+        ladder = amounts.even_ladder(site, rankings, self.align)
+        return context.search(site.model, ladder, build_share, _FIRST_GUESS)
+
+    def _by_damage(
+        self, site: Site, rankings: Rankings, context: Context, build: _Build, keep: float | None
+    ) -> Outcome:
+        ladder = amounts.ladder(site, rankings, context, self.align, self.branches)
+        if keep is not None:
+            return _stated(site, build, amounts.keeping(site, ladder, keep), keep)
+        return context.search(site.model, ladder, build, _FIRST_GUESS)
+
+
+def _stated(site: Site, build: _Build, plan: Plan[int], keep: float) -> Outcome:
+    outcome = build(plan)
+    outcome.notes += amounts.remarks(site, plan, keep)
+    return outcome

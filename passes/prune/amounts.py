@@ -9,7 +9,7 @@ from onnxshrink.context import Context
 from onnxshrink.graph import cost
 from onnxshrink.graph.channels.groups import Group
 
-from .scores import Ranking
+from .scores import Rankings
 from .site import Site
 
 #: The one name in the plans of an even ladder.
@@ -39,7 +39,7 @@ def even(site: Site, keep: float, align: int) -> Plan[int]:
     return {group.name: nearest(group) for group in site.groups}
 
 
-def even_ladder(site: Site, rankings: dict[str, Ranking], align: int) -> Ladder[float]:
+def even_ladder(site: Site, rankings: Rankings, align: int) -> Ladder[float]:
     """A ladder over the one share that all groups keep."""
     choices = []
     for step in range(_EVEN_STEPS, 0, -1):
@@ -59,7 +59,7 @@ def _price(group: Group, site: Site, context: Context) -> float:
 
 
 def ladder(
-    site: Site, rankings: dict[str, Ranking], context: Context, align: int, branches: bool
+    site: Site, rankings: Rankings, context: Context, align: int, branches: bool
 ) -> Ladder[int]:
     ends = site.branch_ends() if branches else {}
     choices = {}

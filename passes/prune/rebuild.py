@@ -14,14 +14,14 @@ from onnxshrink.graph.edit import Editor, name_of, remove_unused
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.runtime.walk import Walk, can_fit
 
-from .scores import EFFORT, Ranking
+from .scores import EFFORT, Ranking, Rankings
 from .site import Site
 
 _KEPT_WHOLE = "no width worth removing at this amount"
 
 
 def rebuild(
-    original: Site, rankings: dict[str, Ranking], context: Context, refit: bool, plan: Plan[int]
+    original: Site, rankings: Rankings, context: Context, refit: bool, plan: Plan[int]
 ) -> Outcome:
     site = Site.survey(original.model.clone(), context, original.shapes)
     ends = {name: end for name, end in site.branch_ends().items() if not plan[name]}

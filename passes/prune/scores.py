@@ -1,9 +1,10 @@
-"""The order in which each group's units go, and the damage that this does."""
+"""The order in which each group's units go, and the error that this leaves in its readers."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -11,7 +12,6 @@ import numpy as np
 from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.graph.channels.groups import Group, Tap
-from onnxshrink.graph.layers import Layer
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.moments import Moments
 from onnxshrink.solve.select import Reader, invert, select
@@ -20,49 +20,58 @@ from .site import Site
 
 Score: TypeAlias = Literal["auto", "error", "l1", "l1-in", "l1-out"]
 
-#: Choosing among thousands of inputs takes more rows than fitting them does.
-EFFORT = 2.0
+#: Choosing among thousands of inputs takes more rows than a usual fit does.
+EFFORT = 2.5
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What data has shown of one reader of a group, for each of its Conv groups."""
+
+    problems: list[Reader]  #: In units of the variance of the layer's output.
+    scale: float  #: By which their weights exceed the layer's.
+    mean_x: Array
+    mean_y: Array
 
 
 @dataclass(frozen=True)
 class Ranking:
     order: Array  #: The units, from the first to go to the last.
-    errors: Array  #: The damage at the model's outputs that each adds in its turn.
-    mean: Array | None = None  #: Of the output of the group's last reader, if data has shown it.
+    errors: Array  #: The relative squared error that each adds in its turn.
+    fits: dict[Tap, Fit] = field(default_factory=dict)
+    mean: Array | None = None  #: Of the output of the group's last reader.
 
     def damage(self, kept: int) -> float:
         return float(self.errors[: len(self.order) - kept].sum())
 
 
-def rank(site: Site, score: Score, context: Context, weigh: bool) -> dict[str, Ranking]:
-    """Unless ``weigh``, damage is not comparable between groups."""
-    names = {tap.layer.name for group in site.groups for tap in group.readers}
-    readers = [layer for layer in site.layers if layer.name in names]
-    weights = context.sensitivities(site.model, readers) if weigh else dict.fromkeys(names, 1.0)
+Rankings: TypeAlias = dict[str, Ranking]  #: By the name of the group.
+
+
+def rank(site: Site, score: Score, context: Context) -> Iterator[tuple[Group, Ranking]]:
+    """Each group with its ranking, as soon as that is known."""
     if score == "error":
-        return _by_error(site, readers, weights, context)
-    return {group.name: _by_magnitude(group, score, weights) for group in site.groups}
+        return _by_error(site, context)
+    return ((group, _by_magnitude(group, score)) for group in site.groups)
 
 
-def _by_magnitude(group: Group, score: Score, weights: dict[str, float]) -> Ranking:
-    taps = {"l1-in": group.writers, "l1-out": group.readers}.get(
-        score, group.writers + group.readers
-    )
-    sums = np.nan_to_num(sum(np.abs(tap.weights()).sum(axis=1) for tap in taps)).astype(float)
+def _by_magnitude(group: Group, score: Score) -> Ranking:
+    sides = {"l1-in": group.writers, "l1-out": group.readers}
+    taps = sides.get(score, group.writers + group.readers)
+    sums = np.sum([np.abs(tap.weights()).sum(axis=1) for tap in taps], axis=0)
     order = np.argsort(sums, kind="stable")
-    total = sum(weights[tap.layer.name] * tap.share for tap in group.readers)
-    return Ranking(order, total * _shares(sums[order] ** 2))
+    return Ranking(order, _shares(sums[order]))
 
 
-def _shares(energies: Array) -> Array:
-    shares: Array = energies / max(float(energies.sum()), 1e-30)
+def _shares(sizes: Array) -> Array:
+    """Each unit's share of the summed squares."""
+    energies = np.nan_to_num(sizes).astype(float) ** 2
+    shares: Array = energies / max(float(energies.sum()), 1e-300)
     return shares
 
 
-def _by_error(
-    site: Site, layers: list[Layer], weights: dict[str, float], context: Context
-) -> dict[str, Ranking]:
-    """One walk. A group is ranked once its last reader has been seen, and is then forgotten."""
+def _by_error(site: Site, context: Context) -> Iterator[tuple[Group, Ranking]]:
+    """One walk. A group is ranked once its last reader has been seen."""
     job, samples = context.job, context.fit_samples(EFFORT)
     assert samples is not None
     walk = Walk(site.model, None, samples, job.settings.seed)
@@ -70,39 +79,31 @@ def _by_error(
     for group in site.groups:
         for tap in group.readers:
             taps[tap.layer.name].append((group, tap))
-    problems: dict[str, list[Reader]] = {group.name: [] for group in site.groups}
-    own = {group.name: np.zeros(group.size) for group in site.groups}
-    rankings = {}
-    for layer in job.track(layers, "Ranking channels"):
+    fits: defaultdict[Group, dict[Tap, Fit]] = defaultdict(dict)
+    for layer in job.track([x for x in site.layers if x.name in taps], "Ranking channels"):
         moments = walk.moments(layer) if can_fit(layer, site.model) else None
-        whole = [] if moments is None else _problems(moments, weights[layer.name])
+        whole = moments and _fit(moments)
         for group, tap in taps[layer.name]:
-            if whole:
-                problems[group.name] += [problem.over(_inputs(tap)) for problem in whole]
-            else:
-                energies = np.nan_to_num(np.square(tap.weights()).sum(axis=1)).astype(float)
-                own[group.name] += weights[layer.name] * tap.share * _shares(energies)
+            if whole is not None:
+                problems = [problem.over(tap.inputs()) for problem in whole.problems]
+                fits[group][tap] = Fit(problems, whole.scale, whole.mean_x, whole.mean_y)
             if tap is group.readers[-1]:
-                order, errors = select(problems.pop(group.name), own[group.name])
-                mean = None if moments is None else moments.mean_y.ravel()
-                rankings[group.name] = Ranking(order, errors, mean)
-    return rankings
+                yield group, _select(group, fits.pop(group, {}))
 
 
-def _problems(moments: Moments, sensitivity: float) -> list[Reader]:
-    """A problem for each group of a layer, in units of damage at the model's outputs."""
+def _fit(moments: Moments) -> Fit:
     weight, damped = moments.weight, moments.damped()
-    variance = float(np.vdot(damped @ weight, weight) + moments.mean_y.size * moments.mean_y.var())
-    problems = []
-    for covariance, matrix in zip(damped, weight, strict=True):
-        size = float(covariance.diagonal().mean())  # Keeps the inverse well inside float32.
-        scale = (sensitivity * size / max(variance, 1e-30)) ** 0.5
-        problems.append(Reader(invert(covariance / size), matrix * scale))
-    return problems
+    size = float(np.einsum("gii->gi", damped).mean())  # Keeps the inverse well inside float32.
+    scale = (size / max(float(np.vdot(damped @ weight, weight)), 1e-30)) ** 0.5
+    problems = [Reader(invert(h / size), w * scale) for h, w in zip(damped, weight, strict=True)]
+    return Fit(problems, scale, moments.mean_x, moments.mean_y)
 
 
-def _inputs(tap: Tap) -> Array:
-    """The rows of the layer's matrix that each unit feeds: one for each tap of a kernel."""
-    layout = tap.layer.layout
-    offsets = np.arange(0, layout.fan_in, layout.shape[tap.axis])
-    return (tap.places[:, :, None] + offsets).reshape(len(tap.places), -1)
+def _select(group: Group, fits: dict[Tap, Fit]) -> Ranking:
+    own = np.zeros(group.size)
+    for tap in group.readers:
+        if tap not in fits:  # As if its inputs were uncorrelated and alike.
+            own += tap.share * _shares(np.linalg.norm(tap.weights(), axis=1))
+    order, errors = select([problem for fit in fits.values() for problem in fit.problems], own)
+    last = fits.get(group.readers[-1])
+    return Ranking(order, errors, fits, None if last is None else last.mean_y.ravel())

@@ -36,6 +36,12 @@ class Tap:
         """Of the layer's weights, those that belong to the group."""
         return self.places.size / self.layer.layout.shape[self.axis]
 
+    def inputs(self) -> Array:
+        """The rows of a reader's matrix that each unit feeds: for each place, the whole kernel."""
+        layout = self.layer.layout
+        offsets = np.arange(0, layout.fan_in, layout.shape[self.axis])
+        return (self.places[:, :, None] + offsets).reshape(len(self.places), -1)
+
     def weights(self) -> Array:
         """The weights of each unit, as a float32 row."""
         rows = np.moveaxis(content(self.layer.weight), self.axis, 0)[self.places]
@@ -60,7 +66,7 @@ class Group:
     @property
     def unit_width(self) -> int:
         """The channels in one unit: 1, or the size of a head."""
-        return min(tap.places.shape[1] for tap in self.writers + self.readers)
+        return min(len(tap.places[0]) for tap in self.writers + self.readers)
 
     def step(self, alignment: int) -> int:
         """The number of units that make a multiple of ``alignment`` channels."""

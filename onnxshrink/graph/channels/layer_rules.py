@@ -41,6 +41,7 @@ def _batched_product(tracer: Tracer, node: ir.Node) -> None:
     if min(len(left), len(right)) < 2:
         return
     found = [tracer.merge(tracer.take(node, slot), [-1 - slot], node) for slot in (0, 1)]
+    tracer.unsteady += [labels for labels in found if labels is not None]
     shapes = {0: (*left[:-1], 1), 1: (*right[:-2], 1, right[-1])}
     tracer.give(node.outputs[0], tracer.combine(node, shapes, found, max(len(left), len(right))))
 

@@ -88,6 +88,7 @@ def concat(tracer: Tracer, node: ir.Node) -> None:
         return
     shapes = {slot: tracer.shape(required(node, slot)) for slot in slots}
     found = [tracer.merge(labels, [axis], node) for labels in found]
+    tracer.unsteady += [labels for labels in found if labels is not None]
     tracer.give(node.outputs[0], tracer.combine(node, shapes, found, rank))
 
 

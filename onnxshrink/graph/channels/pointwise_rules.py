@@ -10,14 +10,16 @@ from onnxshrink.graph.channels.shape_cuts import integers
 from onnxshrink.graph.channels.tracer import Rule, Tracer, along, spanned
 from onnxshrink.graph.edit import CONTRIB, required
 
-ELEMENTWISE = (
+_STANDARD = (
     "Abs Add And Cast Ceil Celu Clip Cos Div Dropout Elu Equal Erf Exp Floor Gelu Greater "
     "GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max "
     "Mean Min Mish Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus "
     "Softsign Sqrt Sub Sum Swish Tanh ThresholdedRelu Where"
-).split() + [f"{CONTRIB}.{name}" for name in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")]
-_POOLS = "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool".split()
-_REDUCTIONS = "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare".split()
+)
+_GELUS = ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
+ELEMENTWISE = _STANDARD.split() + [f"{CONTRIB}.{name}" for name in _GELUS]
+_POOLS = [f"{scope}{kind}Pool" for scope in ("", "Global") for kind in ("Average", "Lp", "Max")]
+_REDUCTIONS = ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
 def elementwise(tracer: Tracer, node: ir.Node) -> None:

@@ -15,10 +15,12 @@ from onnxshrink.graph.segment import reads
 
 _RULES = layer_rules.RULES | pointwise_rules.RULES | movement_rules.RULES | attention_rules.RULES
 #: Operators that keep a constant channel constant, whatever the size of the input.
-_STEADY = frozenset(pointwise_rules.ELEMENTWISE).union(
-    "BatchNormalization Concat Conv Flatten Gemm GlobalAveragePool GlobalMaxPool MatMul MaxPool "
-    "ReduceMean Reshape Split Squeeze Transpose Unsqueeze".split()
-)
+_STEADY = {
+    *pointwise_rules.ELEMENTWISE,
+    *("BatchNormalization", "Conv", "Gemm", "MatMul"),
+    *("GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMean"),
+    *("Concat", "Flatten", "Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
 
 
 def trace(model: ir.Model, shapes: Shapes, layers: Iterable[Layer]) -> Tracer:

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Timing the result would take most of each test, and tells nothing at these sizes."""
+    monkeypatch.setattr("onnxshrink.manager.latencies", lambda models, *_: [1.0] * len(models))
