@@ -14,11 +14,15 @@ from onnxshrink.errors import (
     OnnxShrinkError,
     UsageError,
 )
+from onnxshrink.extras import require_torch
 
 if TYPE_CHECKING:
     from onnxshrink.api import optimize
+    from onnxshrink.distillation import distill
     from onnxshrink.report.record import Report
     from onnxshrink.result import Result
+    from onnxshrink.train.bridge import from_torch as from_torch
+    from onnxshrink.train.bridge import to_torch as to_torch
 
 __all__ = [
     "BudgetError",
@@ -29,6 +33,7 @@ __all__ = [
     "Report",
     "Result",
     "UsageError",
+    "distill",
     "optimize",
 ]
 
@@ -36,12 +41,22 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that ``--help`` does not wait for the numerical libraries.
-_LAZY = {"optimize": "api", "Report": "report.record", "Result": "result"}
+_LAZY = {
+    "distill": "distillation",
+    "optimize": "api",
+    "Report": "report.record",
+    "Result": "result",
+}
+# Not in ``__all__``, since ``import *`` must work without torch.
+_NEED_TORCH = ("from_torch", "to_torch")
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    if name in _NEED_TORCH:
+        require_torch(name)
+        return getattr(import_module(f"{__name__}.train.bridge"), name)
     if name[:1].isupper():  # A pass, such as ``Svd``.
         return getattr(import_module(f"{__name__}.passes"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,11 +6,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+import onnx_ir as ir
+
 from onnxshrink import pipeline
+from onnxshrink.contract import Pass
 from onnxshrink.data.sources import DataSource
 from onnxshrink.errors import BudgetError
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
-from onnxshrink.job import prepare_job
+from onnxshrink.job import Job, prepare_job
 from onnxshrink.manager import run_pipeline
 from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
@@ -60,11 +63,20 @@ def optimize(
         seed=seed,
         device=device,
     )
+    for step in steps:
+        step.check_setup(settings)
     original = load_model(model)
     size = stored_size(model, original)
     job = prepare_job(original, data, eval_data, metric, settings, progress)
+    return conclude(job, steps, size, start)
+
+
+def conclude(
+    job: Job, steps: list[Pass], size: int, start: float, student: ir.Model | None = None
+) -> Result:
+    """Run the passes, and hold the result to the budget."""
     try:
-        verdict = run_pipeline(job, steps)
+        verdict = run_pipeline(job, steps, student)
     except RunError:
         job.blame_data()
         raise

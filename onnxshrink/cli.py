@@ -13,6 +13,7 @@ import typer
 
 import onnxshrink
 from onnxshrink.errors import BudgetError, InputError, UsageError
+from onnxshrink.ranks import rank
 
 if TYPE_CHECKING:
     from onnxshrink.progress import Track
@@ -95,6 +96,59 @@ def optimize(
     )
 
 
+@app.command()
+def distill(
+    teacher: Annotated[Path, typer.Argument(metavar="TEACHER.onnx", help="The model to imitate.")],
+    student: Annotated[Path, typer.Argument(metavar="STUDENT.onnx", help="The model to train.")],
+    out: Out,
+    data: Annotated[Path, _option("Samples: an .npz, or a folder with one .npz per feed.")],
+    eval_data: EvalData = None,
+    metric: Metric = "auto",
+    max_drop: MaxDrop = None,
+    epochs: Annotated[float | None, _option("Passes over the samples.", "N")] = None,
+    lr: Annotated[float | None, _option("AdamW's peak learning rate.", "X")] = None,
+    batch: Annotated[int | None, _option("Samples per step and process.", "N")] = None,
+    weight_decay: Annotated[float | None, _option("AdamW's weight decay.", "X")] = None,
+    temperature: Annotated[float | None, _option("Softens the class scores.", "X")] = None,
+    alpha: Annotated[float | None, _option("The share of the hard labels.", "X")] = None,
+    augment: Annotated[bool, _option("Mix float inputs, and crop and mirror images.")] = True,
+    checkpoint: Annotated[Path | None, _option("Save the state here, and resume.", "FILE")] = None,
+    time_limit: TimeLimit = "15m",
+    report: ReportPath = None,
+    threads: Threads = 1,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Train a smaller model to imitate a larger one.
+
+    'onnxshrink passes finetune' shows the defaults of the training options.
+    """
+    options: dict[str, Any] = {
+        "data": data,
+        "eval_data": eval_data,
+        "metric": metric,
+        "max_drop": max_drop,
+        "epochs": epochs,
+        "lr": lr,
+        "batch": batch,
+        "weight_decay": weight_decay,
+        "temperature": temperature,
+        "alpha": alpha,
+        "augment": augment,
+        "checkpoint": checkpoint,
+        "time_limit": time_limit,
+        "threads": threads,
+        "seed": seed,
+        "device": device,
+    }
+    _deliver(
+        lambda track: onnxshrink.distill(teacher, student, progress=track, **options),
+        out,
+        report,
+        [data, eval_data, checkpoint],
+    )
+
+
 @app.command("passes")
 def list_passes(
     name: Annotated[str | None, typer.Argument(help="A pass whose options to show.")] = None,
@@ -140,6 +194,8 @@ def _deliver(
         except BudgetError as error:
             result, rejection = error.result, error
             out = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
+    if rank() != 0:  # Under torchrun one process writes, and gives the exit code.
+        return
     if report is not None:
         result.report.save(report)
     result.save(out)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from onnxshrink.context import Context
+    from onnxshrink.settings import Settings
 
 
 class Stage(Enum):
@@ -70,6 +71,12 @@ class Pass(BaseModel):
         """This pass as it is written on the command line."""
         stated = self.model_dump(exclude_defaults=True)
         return ":".join([self.name, *(f"{option_name(k)}={v}" for k, v in stated.items())])
+
+    def check_setup(self, settings: Settings) -> None:
+        """Raise an ``InputError`` if the pass cannot run here. Called before any work."""
+
+    def check_model(self, model: ir.Model, context: Context) -> None:
+        """The same for the cleaned model and the data. Called before any lossy pass."""
 
     @abstractmethod
     def run(self, model: ir.Model, context: Context) -> Outcome:

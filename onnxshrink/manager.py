@@ -18,6 +18,7 @@ from onnxshrink.graph.layers import find_layers
 from onnxshrink.graph.lowering import lower
 from onnxshrink.job import Job
 from onnxshrink.metrics.base import Score
+from onnxshrink.ranks import agreed
 from onnxshrink.report.record import PassRecord
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
@@ -48,10 +49,16 @@ class Verdict:
     notes: list[str]
 
 
-def run_pipeline(job: Job, passes: list[Pass]) -> Verdict:
-    """Run the passes. Where a result is too lossy or too slow, and a pass had a choice, redo it."""
-    cleaned = _apply(job, Run(job.original, job.original, 0), passes[0], Context(job, None))
+def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) -> Verdict:
+    """Run the passes on the original, or on a student that is to stand in for it.
+
+    Where a result is too lossy or too slow, and a pass had a choice, redo it.
+    """
+    source = student or job.original
+    cleaned = _apply(job, Run(source, source, 0), passes[0], Context(job, None))
     _check_exclusions(job, cleaned.model)
+    for step in passes[1:]:
+        step.check_model(cleaned.model, Context(job, None))
     notes: list[str] = []
     run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
     latency = _latency(job, run, 0.4)
@@ -70,7 +77,8 @@ def run_pipeline(job: Job, passes: list[Pass]) -> Verdict:
 
 
 def _latency(job: Job, run: Run, seconds: float) -> tuple[float, float]:
-    before, after = latencies([job.original, run.lowered], job.feed, job.settings.threads, seconds)
+    models = [job.original, run.lowered]
+    before, after = agreed(lambda: latencies(models, job.feed, job.settings.threads, seconds))
     return before, after
 
 
@@ -119,7 +127,8 @@ def _apply(job: Job, run: Run, step: Pass, context: Context) -> Run:
     lowered = lower(outcome.model, job.settings.portable)
     restore_interface(lowered, job.original)
     multiplies = run.multiplies
-    if step.stage is Stage.LOSSLESS or (step.stage is Stage.STRUCTURE and outcome.changed):
+    reshaped = step.stage is Stage.STRUCTURE and outcome.changed
+    if not run.records or step.stage is Stage.LOSSLESS or reshaped:
         multiplies = cost.multiplies(outcome.model, observe_shapes(outcome.model, job.feed))
     record = PassRecord(
         spec=step.spec(),

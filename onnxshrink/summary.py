@@ -59,7 +59,11 @@ def advice(job: Job, passes: list[Pass], report: Report) -> str:
     if stated:
         remedies.append(f"ease or leave out the options in {','.join(stated)}")
     remedies.append("give real samples with --data" if job.fit is None else "give more samples")
-    remedies += ["keep sensitive layers with --exclude", "allow more with --max-drop"]
+    if any(each.stage is Stage.RECOVERY for each in passes):
+        remedies.append("train for more epochs")
+    distilled = passes[0].stage is Stage.RECOVERY
+    remedies.append("use a larger student" if distilled else "keep sensitive layers with --exclude")
+    remedies.append("allow more with --max-drop")
     return (
         f"The result misses the quality budget: {quality.drop:.2f} {quality.unit} "
         f"({quality.metric}), where {quality.limit:g} is allowed. Try one of: "

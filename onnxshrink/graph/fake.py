@@ -31,7 +31,11 @@ class WeightGrid:
 
 
 def attach_grid(layer: Layer, grid: IntGrid) -> None:
-    layer.weight.meta["grid"] = WeightGrid(grid, layer.layout)
+    set_grid(layer.weight, WeightGrid(grid, layer.layout))
+
+
+def set_grid(weight: ir.Value, gridded: WeightGrid) -> None:
+    weight.meta["grid"] = gridded
 
 
 def grid_of(weight: ir.Value) -> WeightGrid | None:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from onnxshrink.contract import Pass, option_name
 from onnxshrink.progress import T, Track
+from onnxshrink.ranks import rank
 from onnxshrink.report import tables
 from onnxshrink.report.record import Report
 
@@ -22,7 +23,8 @@ from onnxshrink.report.record import Report
 def progress_bars() -> Iterator[Track]:
     """Bars on standard error while it is a terminal. Each vanishes when its work is done."""
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    hidden = not console.is_terminal or rank() != 0
+    with Progress(console=console, transient=True, disable=hidden) as progress:
 
         def track(items: Sequence[T], label: str, /) -> Iterable[T]:
             task = progress.add_task(label, total=len(items))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from onnxshrink.errors import DataError, ModelError
 from onnxshrink.train.constants import store, tensor_of
+from onnxshrink.train.flow import gradient_path
 from onnxshrink.train.program import Program, moved
 from onnxshrink.train.tensors import to_array, to_tensor
 
@@ -28,6 +29,7 @@ class Weight(nn.Module):
         super().__init__()
         self.parameter = nn.Parameter(initial)
         self.transform: Callable[[Tensor], Tensor] | None = None
+        self._half = initial.dtype if initial.element_size() == 2 else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "transform":  # torch would not let a plain function replace a module.
@@ -39,7 +41,9 @@ class Weight(nn.Module):
         return self.parameter
 
     def forward(self) -> Tensor:
-        return self.latent() if self.transform is None else self.transform(self.latent())
+        value = self.latent() if self.transform is None else self.transform(self.latent())
+        # A half-precision weight may be trained through a float32 parameter.
+        return value.to(self._half) if self._half and value.dtype == torch.float32 else value
 
 
 class Scale(Weight):
@@ -75,6 +79,7 @@ class GraphModule(nn.Module):
         self.input_names = [str(value.name) for value in program.inputs]
         self.output_names = [str(value.name) for value in program.graph.outputs]
         self.weights: dict[str, Weight] = {}
+        self._by_origin: dict[int, Weight] = {}  # By id, so that a deep copy copies no graph.
         self.trained = nn.ModuleDict()
         self.frozen = nn.Module()
         self._anchor = nn.Buffer(torch.empty(0), persistent=False)
@@ -85,6 +90,7 @@ class GraphModule(nn.Module):
                 self.trained[key] = weight = (Scale if value in program.scales else Weight)(tensor)
                 # Two branches may each have a constant of the same name.
                 self.weights[key if value.name in self.weights else str(value.name)] = weight
+                self._by_origin[id(program.origins[value])] = weight
             elif value in program.on_host:
                 self._on_host[key] = tensor
             else:
@@ -94,6 +100,14 @@ class GraphModule(nn.Module):
     def model(self) -> ir.Model:
         """The model that `write_back` writes to."""
         return self._program.model
+
+    def weight_of(self, constant: ir.Value) -> Weight | None:
+        """What stands for a constant of `model`, if that is trained."""
+        return self._by_origin.get(id(constant))
+
+    def can_learn(self) -> bool:
+        """Whether a gradient leads from any output to any weight."""
+        return bool(gradient_path(self._program.graph, self._program.weights))
 
     def forward(
         self, /, *inputs: Tensor, wanted: Sequence[str] | None = None, **named: Tensor

@@ -1,0 +1,92 @@
+"""Training another architecture to stand in for a model."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from onnxshrink import pipeline
+from onnxshrink.api import conclude
+from onnxshrink.context import Context
+from onnxshrink.data.sources import DataSource
+from onnxshrink.errors import ModelError
+from onnxshrink.extras import require_torch
+from onnxshrink.graph.adopt import adopt_interface, untie_vectors
+from onnxshrink.graph.io import ModelSource, load_model, stored_size
+from onnxshrink.job import Job, prepare_job
+from onnxshrink.metrics.base import Pair
+from onnxshrink.metrics.custom import ScoreFunction
+from onnxshrink.progress import Track, silent
+from onnxshrink.result import Result
+from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.settings import Settings
+
+
+def distill(
+    teacher: ModelSource,
+    student: ModelSource,
+    *,
+    data: DataSource,
+    eval_data: DataSource | None = None,
+    metric: str | ScoreFunction = "auto",
+    max_drop: float | Literal["off"] | None = None,
+    time_limit: float | str = "15m",
+    threads: int = 1,
+    seed: int = 0,
+    device: str = "cpu",
+    progress: Track = silent,
+    **training: Any,
+) -> Result:
+    """Train ``student`` to imitate ``teacher``, and measure it against the teacher.
+
+    The arguments are those of ``onnxshrink distill``. ``training`` takes the options of the pass
+    ``finetune``, such as ``epochs``. The result has the teacher's inputs and outputs. Nothing is
+    printed, and both models are left as they are.
+
+    Raises:
+        InputError: A model, the data or the request is at fault.
+        BudgetError: The result lost more than ``max_drop``. The error holds it as ``result``.
+    """
+    start = time.perf_counter()
+    require_torch("distill")
+    train = pipeline.pass_class("finetune")(**{k: v for k, v in training.items() if v is not None})
+    settings = Settings(
+        max_drop=max_drop,
+        goal="speed",
+        time_limit=time_limit,
+        input_shapes={},
+        exclude=(),
+        portable=False,
+        threads=threads,
+        seed=seed,
+        device=device,
+    )
+    train.check_setup(settings)
+    original, learner = load_model(teacher), load_model(student)
+    adopt_interface(learner, original)
+    untie_vectors(learner)
+    job = prepare_job(original, data, eval_data, metric, settings, progress)
+    train.check_model(learner, Context(job, None))
+    _check_answers(learner, job)
+    # Cleaning comes last: it would fold away biases that are still zero and gains that are one.
+    steps = [train, pipeline.pass_class("clean")()]
+    return conclude(job, steps, stored_size(teacher, original), start, learner)
+
+
+def _check_answers(student: ir.Model, job: Job) -> None:
+    batch = job.tune.samples.batched(2).batch(0)
+    try:
+        actual = Session(student, as_written=True).run(batch.feed)
+    except RunError as error:
+        raise ModelError(
+            f"The student does not run on the teacher's data: {error} Export it again."
+        ) from error
+    expected = Session(job.original, as_written=True).run(batch.feed)
+    for name, old, new in Pair(batch, expected, actual).tensors():
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise ModelError(
+                f"For the output {name!r} the teacher gives {old.dtype} {list(old.shape)}, but the "
+                f"student {new.dtype} {list(new.shape)}. Give the student a matching last layer."
+            )

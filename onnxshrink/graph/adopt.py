@@ -1,0 +1,90 @@
+"""Letting a model of another architecture stand in for the original."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from onnxshrink.errors import ModelError
+from onnxshrink.graph.edit import Editor, constant, name_of
+
+
+def adopt_interface(student: ir.Model, teacher: ir.Model) -> None:
+    """Give the student the teacher's inputs and outputs, paired by name or else by position.
+
+    An input that only the teacher has is taken and ignored. An output that only the student has
+    is dropped.
+    """
+    common.NameFixPass()(student)
+    graph = student.graph
+    ours, theirs = (
+        [v for v in m.graph.inputs if not v.is_initializer()] for m in (student, teacher)
+    )
+    inputs = _paired(ours, theirs, "inputs")
+    outputs = _paired(teacher.graph.outputs, graph.outputs, "outputs")
+    for own, twin in inputs.items():
+        _check_input(own, twin)
+    names = {own: name_of(twin) for own, twin in inputs.items()}
+    names |= {own: name_of(twin) for twin, own in outputs.items()}
+    editor, taken = Editor(student), {name_of(v) for v in (*theirs, *outputs)}
+    for name, value in ir.convenience.create_value_mapping(graph).items():
+        if name in taken and value not in names:
+            value.name = editor.fresh(name)
+    for value, name in names.items():
+        value.name = name
+    fed = {twin: own for own, twin in inputs.items()}
+    graph.inputs.clear()
+    graph.inputs.extend(
+        fed.get(twin) or ir.Value(name=twin.name, type=twin.type, shape=twin.shape)
+        for twin in theirs
+    )
+    student.ir_version = max(student.ir_version, 4)  # Initializers are no longer inputs.
+    graph.outputs.clear()
+    graph.outputs.extend(outputs.values())
+    student.metadata_props.update(teacher.metadata_props)
+
+
+def _paired(
+    needed: Sequence[ir.Value], offered: Sequence[ir.Value], kind: str
+) -> dict[ir.Value, ir.Value]:
+    by_name = {value.name: value for value in offered}
+    if all(value.name in by_name for value in needed):
+        return {value: by_name[value.name] for value in needed}
+    if len(needed) != len(offered):
+        one, other = (", ".join(repr(v.name) for v in side) for side in (needed, offered))
+        raise ModelError(
+            f"Cannot pair the {kind} of the two models: one has {one}, the other {other}. "
+            "Export the student with the teacher's names."
+        )
+    return dict(zip(needed, offered, strict=True))
+
+
+def _check_input(own: ir.Value, twin: ir.Value) -> None:
+    fits = (
+        own.shape is None
+        or twin.shape is None
+        or (
+            len(own.shape) == len(twin.shape)
+            and all(
+                not isinstance(a, int) or a == b for a, b in zip(own.shape, twin.shape, strict=True)
+            )
+        )
+    )
+    if not fits or own.dtype != twin.dtype:
+        raise ModelError(
+            f"The student takes {own.name!r} as {own.dtype} {own.shape}, but the teacher takes "
+            f"{twin.dtype} {twin.shape}. Export the student with the teacher's types and "
+            "dynamic dimensions."
+        )
+
+
+def untie_vectors(model: ir.Model) -> None:
+    """Give each reader its own bias or gain. Exporters merge those that start out equal."""
+    editor = Editor(model)
+    for value in list(model.graph.initializers.values()):
+        array = constant(value)
+        if array is not None and array.dtype.kind == "f" and array.squeeze().ndim == 1:
+            for node, index in list(value.uses())[1:]:
+                editor.set_constant(node, index, array)

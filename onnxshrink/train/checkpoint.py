@@ -1,0 +1,80 @@
+"""The state of a training run on disk, and stopping for it at a clean point."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onnxshrink.errors import UsageError
+from onnxshrink.files import staged
+from onnxshrink.ranks import rank
+
+FORMAT, VERSION = "onnxshrink checkpoint", 1
+_REMEDY = "Delete it or name another file."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    run: str  #: A digest of all that decides the course of training.
+
+    def load(self) -> dict[str, Any] | None:
+        """The saved state, or None if there is no file yet."""
+        content = read_checkpoint(self.path)
+        if content is not None and content["run"] != self.run:
+            raise UsageError(
+                f"The checkpoint {self.path} belongs to another run: the models, data, options, "
+                f"seed or number of processes differ. {_REMEDY}"
+            )
+        return content and content["state"]
+
+    def save(self, state: dict[str, Any]) -> None:
+        if rank() == 0:
+            content = {"format": FORMAT, "version": VERSION, "run": self.run, "state": state}
+            with staged(self.path) as scratch, scratch.open("wb") as file:
+                torch.save(content, file)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any] | None:
+    """Only tensors and plain values are ever unpickled."""
+    if not path.exists():
+        return None
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch passes on whatever its readers raise.
+        raise UsageError(f"{path} is damaged or is no checkpoint. {_REMEDY}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise UsageError(f"{path} is no checkpoint of onnxshrink. {_REMEDY}")
+    if content.get("version") != VERSION:
+        raise UsageError(
+            f"The checkpoint {path} has format version {content.get('version')}, and this "
+            f"onnxshrink reads version {VERSION}. {_REMEDY}"
+        )
+    return content
+
+
+@contextmanager
+def deferred_interrupts(enabled: bool) -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, and deliver the first at the end of the block."""
+    caught: list[int] = []
+    enabled &= threading.current_thread() is threading.main_thread()
+    numbers = [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if enabled and signal.getsignal(number) not in (None, signal.SIG_IGN)
+    ]
+    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])

@@ -1,0 +1,75 @@
+"""Inner values at which the student can be held to the teacher. They also end its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from onnxshrink.graph.edit import name_of
+from onnxshrink.train.constants import reads
+from onnxshrink.train.flow import SHAPE_READERS, dependents, ordered
+from onnxshrink.train.lessons import Lesson
+from onnxshrink.train.losses import real_part
+from onnxshrink.train.student import Student
+
+_MOST_BLOCKS = 24
+_UNRELATED = 0.8  # A relative squared error from which on two values share only their name.
+_RESCALED = 0.5  # If a gain per channel leaves less of the error, a pass has changed the units.
+
+
+def shared_waists(student: Student, teacher: ir.Model) -> list[list[str]]:
+    """The values through which all of the student's signal passes, and that the teacher names too.
+
+    They come in runs, with no layer inside a run and at least one between two.
+    """
+    known = {name_of(value) for node in teacher.graph for value in node.outputs}
+    runs = ([name_of(v) for v in run if name_of(v) in known] for run in _waists(student))
+    return [run for run in runs if run]
+
+
+def _waists(student: Student) -> Iterator[list[ir.Value]]:
+    graph, layers = student.graph.model.graph, {layer.node for layer in student.layers}
+    varying = dependents(graph, (value for value in graph.inputs if not value.is_initializer()))
+    signal = dependents(graph, (v for node in layers for v in node.outputs if v in varying))
+    nodes = [node for node in ordered(graph) if node.op_type not in SHAPE_READERS]
+    last = {value: place for place, node in enumerate(nodes) for value in reads(node)}
+    last |= dict.fromkeys(graph.outputs, len(nodes))
+    live: set[ir.Value] = set()
+    run: list[ir.Value] = []
+    for place, node in enumerate(nodes):
+        if node in layers:  # The run after the last layer leads to the outputs, and is dropped.
+            yield run
+            run = []
+        live = {v for v in (*live, *node.outputs) if v in signal and last.get(v, 0) > place}
+        if len(live) == 1:
+            run += [v for v in node.outputs if v in live and not v.is_graph_output()]
+
+
+@torch.no_grad()
+def choose_features(student: Student, runs: list[list[str]], lesson: Lesson) -> list[str]:
+    """From each run, the last value ahead of any pooling that still means what it did."""
+    values = student.graph.run(lesson.inputs, [name for run in runs for name in run])
+    chosen = []
+    for run in runs:
+        alike = [name for name in run if _alike(values[name], lesson.targets.get(name), lesson)]
+        if alike:
+            chosen.append(max(reversed(alike), key=lambda name: values[name].numel()))
+    return chosen[:: -(len(chosen) // _MOST_BLOCKS + 1)][::-1]
+
+
+def _alike(actual: Tensor, expected: Tensor | None, lesson: Lesson) -> bool:
+    if expected is None or expected.ndim < 2 or getattr(actual, "shape", None) != expected.shape:
+        return False
+    actual, expected = real_part(actual.float(), lesson), real_part(expected, lesson)
+    error = (actual - expected).square().sum()
+    if not error < _UNRELATED * (expected - expected.mean()).square().sum():
+        return False
+    for axis in {1, expected.ndim - 1}:
+        new, old = (value.movedim(axis, 0).flatten(1) for value in (actual, expected))
+        gains = (new * old).sum(1, keepdim=True) / old.square().sum(1, keepdim=True).clamp(1e-30)
+        if old.shape[1] >= 8 and (new - gains * old).square().sum() < _RESCALED * error:
+            return False
+    return True

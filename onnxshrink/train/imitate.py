@@ -1,0 +1,135 @@
+"""Training a working model to imitate the original: the parts of this package, put together."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
+import torch
+
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome
+from onnxshrink.data.samples import Samples
+from onnxshrink.job import Job
+from onnxshrink.metrics.top1 import Top1
+from onnxshrink.ranks import rank_count
+from onnxshrink.train import team
+from onnxshrink.train.augment import augmentable
+from onnxshrink.train.checkpoint import Checkpoint
+from onnxshrink.train.features import choose_features, shared_waists
+from onnxshrink.train.lessons import Course, Lessons
+from onnxshrink.train.objective import Objective
+from onnxshrink.train.plan import Plan, make_plan, peak_rates, seconds_allowed
+from onnxshrink.train.recipe import Recipe
+from onnxshrink.train.student import Student
+from onnxshrink.train.teacher import Teacher
+from onnxshrink.train.trainer import BACK_OFF, MOST_BACK_OFFS, History, Trainer
+
+_HELD_OUT_WORK, _HELD_OUT_LEAST = 1e11, 32
+_EXAMPLES = 4  # Held-out batches that set the scales of the losses.
+#: The share of the batches that is augmented, without hard labels and with them.
+_VARIED, _VARIED_WITH_LABELS = 0.75, 0.5
+_EXACT = 1e-5  # A relative error that is only the noise of float32.
+
+
+def imitate(model: ir.Model, context: Context, recipe: Recipe) -> Outcome:
+    """Train ``model`` on the job's samples. If that does not help, it comes back as it was."""
+    job, excluded = context.job, context.layers(model)[1]
+    device = team.find_device(job.settings.device)
+    team.join(device)
+    student = Student(model, excluded).to(device)
+
+    def unchanged(why: str, notes: list[str]) -> Outcome:
+        return Outcome(model, {}, {layer.name: why for layer in student.layers} | excluded, notes)
+
+    samples = _training_samples(job)
+    plan = make_plan(recipe, job, samples, student)
+    if not plan.steps:
+        return unchanged("no steps asked for", [])
+    if not student.graph.can_learn():
+        return unchanged("no gradient", ["No float output depends on a weight that may train."])
+    with team.training_arithmetic(device):
+        history = _train(student, samples, plan, recipe, job, device)
+    if history is None:
+        return unchanged("nothing to recover", [])
+    notes = list(_remarks(history, plan))
+    if history.best_step:
+        trained = student.write_back()
+        if team.from_lead(lambda: context.drop(trained) <= context.drop(model)):
+            changed = {layer.name: "trained" for layer in student.layers if student.trains(layer)}
+            frozen = {x.name: "a fixed table" for x in student.layers if x.name not in changed}
+            return Outcome(trained, changed, frozen | excluded, notes)
+    notes.append("Training did not help on the held-out samples, so the weights are as they were.")
+    return unchanged("training did not help", notes)
+
+
+def _training_samples(job: Job) -> Samples:
+    """Without a limit the job also fits on the samples that steer. Here they pick the state."""
+    assert job.fit is not None
+    held = set(job.tune.samples.indices)
+    return replace(job.fit, indices=[index for index in job.fit.indices if index not in held])
+
+
+def _train(
+    student: Student, samples: Samples, plan: Plan, recipe: Recipe, job: Job, device: torch.device
+) -> History | None:
+    """None if the student already computes what the teacher does, and has no labels to learn."""
+    size, held = plan.batch // plan.parts, replace(job.tune.samples, tokens=samples.tokens)
+    held = job.afford(held, _HELD_OUT_WORK, _HELD_OUT_LEAST).batched(size)
+    features = []
+    if plan.features and (runs := shared_waists(student, job.original)):
+        probe = Teacher(job.original, [name for run in runs for name in run], device)
+        lesson = Lessons(held, probe, device).plain(held.batch_count // 2)
+        features = team.from_lead(lambda: choose_features(student, runs, lesson))
+    teacher = Teacher(job.original, features, device)
+    held_out = Lessons(held, teacher, device)
+    places = range(0, len(held_out), -(-len(held_out) // _EXAMPLES))
+    examples = [held_out.plain(place) for place in places]
+    objective = Objective(student, job.metric, recipe, features, plan.features, examples)
+    del examples
+    labelled = isinstance(job.metric, Top1) and samples.first.labels is not None and recipe.alpha
+    damage = team.from_lead(lambda: objective.damage)
+    if damage < _EXACT and not labelled:
+        return None
+    varied = _VARIED_WITH_LABELS * (recipe.alpha < 1) if labelled else _VARIED
+    varied *= recipe.augment and bool(augmentable(samples.first.feed))
+    lessons = Lessons(samples.sorted_by_length().batched(size), teacher, device)
+    path = recipe.checkpoint
+    checkpoint = Checkpoint(path, _digest(student, lessons, recipe, job)) if path else None
+    course, rates = Course(lessons, varied, job.settings.seed), peak_rates(recipe, student, damage)
+    trainer = Trainer(objective, plan, course, held_out, rates, recipe.weight_decay)
+    return trainer.run(seconds_allowed(recipe, job), checkpoint, job.track)
+
+
+def _digest(student: Student, lessons: Lessons, recipe: Recipe, job: Job) -> str:
+    """Tells one run from another. Its time may change, and the teacher is known by its answers."""
+    options = recipe.model_dump_json(exclude={"time", "checkpoint"})
+    digest = hashlib.sha256(f"{options} {job.settings.seed} {job.metric.name}".encode())
+    digest.update(f"{rank_count()} {job.settings.device}".encode())
+    for tensor in (*student.state_dict().values(), *lessons.plain(0).targets.values()):
+        digest.update(tensor.float().numpy(force=True).tobytes())
+    for feed, labels in lessons.samples:
+        for array in (*feed.values(), *([] if labels is None else [labels])):
+            digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _remarks(history: History, plan: Plan) -> Iterator[str]:
+    yield (
+        f"Training took {history.step} steps of {plan.batch * rank_count()} samples; the held-out "
+        f"loss went from {history.first_loss:.3g} to {history.best_loss:.3g}."
+    )
+    if history.back_offs > MOST_BACK_OFFS:
+        yield "The loss kept diverging, so training stopped at its best state. Give a lower lr."
+    elif history.back_offs:
+        yield (
+            "The loss diverged, so training went back to its best state and cut the learning "
+            f"rate to {BACK_OFF**history.back_offs:.2g} of what it was."
+        )
+    if history.hurried:
+        yield (
+            f"The time limit cut training short of its {plan.steps} steps, so another run may "
+            "differ. Raise --time-limit, and the option time if it is given."
+        )

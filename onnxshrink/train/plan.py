@@ -1,0 +1,91 @@
+"""How long and how fast to train, where the recipe leaves that open.
+
+Work is counted in multiplies, not seconds, so that the same seed gives the same file.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+
+from torch import nn
+
+from onnxshrink.data.samples import Samples
+from onnxshrink.job import Job
+from onnxshrink.ranks import rank_count
+from onnxshrink.train.module import Scale
+from onnxshrink.train.recipe import Recipe
+from onnxshrink.train.student import Student
+
+_WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
+_MOST_EPOCHS, _MOST_STEPS = 150, 10_000
+_BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 8, 128, 16
+#: With more parameters than this for each sample, the outputs alone teach too little.
+_FEW_SAMPLES = 200
+_FEATURES, _BLOCKS = 4.0, 0.2
+_RATE = 0.1  # The relative step of a tensor, times the number of layers.
+_LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller steps.
+_SMALLEST_BIAS = 0.02
+#: Of the time that is left, training takes this share; and at least this one of the whole limit.
+_TIME_SHARE, _LEAST_TIME = 0.8, 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    batch: int  #: Samples per step and process.
+    parts: int  #: Lessons per step and process: several where samples cannot be stacked.
+    features: float
+    blocks: float
+
+
+def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student) -> Plan:
+    work, count = job.work * samples.fill(), len(samples)
+    usual = min(int(_BATCH_WORK / work), count // _LEAST_BATCHES, _BATCH_MOST)
+    if samples.stackable:
+        batch = min(recipe.batch or max(usual, _BATCH_LEAST), count)
+    else:
+        batch = min(recipe.batch or _BATCH_LEAST, count)
+    per_epoch = math.ceil(count / batch) / rank_count()
+    epochs = recipe.epochs
+    if epochs is None:
+        affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
+        epochs = max(min(affordable, _MOST_EPOCHS, _MOST_STEPS / per_epoch), 1)
+    few = sum(p.numel() for p in student.parameters()) > _FEW_SAMPLES * count
+    features = (
+        _FEATURES * (few or bool(recipe.blocks)) if recipe.features is None else recipe.features
+    )
+    return Plan(
+        steps=math.ceil(epochs * per_epoch),
+        batch=batch,
+        parts=1 if samples.stackable else batch,
+        features=features,
+        blocks=_BLOCKS * few if recipe.blocks is None else recipe.blocks,
+    )
+
+
+def seconds_allowed(recipe: Recipe, job: Job) -> float:
+    left = _TIME_SHARE * (job.deadline - time.monotonic())
+    return min(max(left, _LEAST_TIME * job.settings.time_limit), recipe.time or math.inf)
+
+
+def peak_rates(recipe: Recipe, student: Student, damage: float) -> dict[nn.Parameter, float]:
+    """Each parameter's learning rate.
+
+    Folded batch norms and low-rank factors leave tensors of very different sizes, so by default
+    each moves by a share of its own size. The layers' changes add up, so deep models move slower.
+    """
+    if recipe.lr is not None:
+        return dict.fromkeys(student.parameters(), recipe.lr)
+    depth = sum(parameter.squeeze().ndim > 1 for parameter in student.parameters())
+    share = _RATE / max(depth, 2) * min(damage / _LARGE_DAMAGE, 1.0)
+    logarithms = {module.parameter for module in student.modules() if isinstance(module, Scale)}
+
+    def size(parameter: nn.Parameter) -> float:
+        if parameter in logarithms:
+            return 1.0
+        rms = float(parameter.detach().square().mean().sqrt())
+        return rms if rms and parameter.squeeze().ndim > 1 else max(rms, _SMALLEST_BIAS)
+
+    return {parameter: share * size(parameter) for parameter in student.parameters()}

@@ -1,0 +1,90 @@
+"""A working model made ready for training: its grids, its scales, and what must stay as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import onnx_ir as ir
+from torch import nn
+
+from onnxshrink.graph import fake
+from onnxshrink.graph.edit import Editor, content, is_op, required
+from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.train.constants import constants
+from onnxshrink.train.grids import Rounding
+from onnxshrink.train.module import GraphModule
+from onnxshrink.train.tensors import to_tensor
+
+
+class Student(nn.Module):
+    """Trains a copy of ``model``, less the layers that are named in ``excluded``.
+
+    Raises:
+        ModelError: Some operators have no torch form.
+    """
+
+    def __init__(self, model: ir.Model, excluded: Collection[str]) -> None:
+        super().__init__()
+        model = model.clone()
+        self.layers = find_layers(model)
+        for layer in self.layers:
+            if layer.name in excluded:
+                _freeze(layer)
+        _release_scales(model)
+        editor, biased = Editor(model), [x for x in self.layers if _has_integer_bias(x)]
+        for layer in biased:
+            layer.set_bias(editor, layer.bias())  # Its own copy, as its grid is its own.
+            required(layer.node, 2).meta["trainable"] = layer.weight.meta["trainable"] = True
+        self.graph = GraphModule(model)
+        self._roundings: dict[ir.Value, Rounding] = {}
+        for value in constants(model.graph):
+            if (weight := self.graph.weight_of(value)) is None:
+                continue
+            if gridded := fake.grid_of(value):
+                weight.transform = self._roundings[value] = Rounding(gridded)
+            if weight.parameter.element_size() < 4:  # Small updates would vanish in it.
+                weight.parameter = nn.Parameter(weight.parameter.data.float())
+        for layer in biased:
+            self._round_bias(layer)
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self._roundings)
+
+    def trains(self, layer: Layer) -> bool:
+        return self.graph.weight_of(layer.weight) is not None
+
+    def _round_bias(self, layer: Layer) -> None:
+        source, bias = layer.input.producer(), self.graph.weight_of(required(layer.node, 2))
+        assert source is not None and bias is not None
+        rounding, scale = self._roundings[layer.weight], required(source, 1)
+        trained, fixed = self.graph.weight_of(scale), to_tensor(content(scale))
+        bias.transform = lambda x: rounding.round_bias(x, trained() if trained else fixed)
+
+    def write_back(self) -> ir.Model:
+        """The model with the present weights, on the present grids."""
+        self.graph.write_back()
+        for value, rounding in self._roundings.items():
+            fake.set_grid(value, rounding.trained())
+        return self.graph.model
+
+
+def _freeze(layer: Layer) -> None:
+    nodes = filter(None, (layer.node, layer.bias_node))
+    for value in filter(None, (layer.weight, *(v for node in nodes for v in node.inputs))):
+        value.meta["trainable"] = False
+
+
+def _release_scales(model: ir.Model) -> None:
+    """Let activation scales train, but not past a Clip, which would then stop fusing."""
+    quantizers = [n for n in model.graph if is_op(n, "QuantizeLinear") and fake.is_simulated(n)]
+    for node in quantizers:
+        scale = required(node, 1)
+        bounds = fake.clamp_bounds(required(node, 0).producer()) or ()
+        capped = any(bound and math.isfinite(bound) for bound in bounds)
+        scale.meta["trainable"] = scale.meta.get("trainable", True) and not capped
+
+
+def _has_integer_bias(layer: Layer) -> bool:
+    return fake.input_scale(layer) is not None and layer.has_bias and layer.bias_node is None

@@ -1,0 +1,102 @@
+"""Where training runs: the device and, under torchrun, the other processes."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from onnxshrink.errors import UsageError
+from onnxshrink.ranks import rank, rank_count
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(hours=6)  # Ranks meet again only after the passes between two trainings.
+
+
+def find_device(name: str) -> torch.device:
+    """The device of this process. Under torchrun, plain ``cuda`` is one GPU for each."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if not torch.cuda.is_available():
+        raise UsageError(
+            f"The device {name} is not available: torch {torch.__version__} finds no CUDA GPU. "
+            "Install a CUDA build of torch on a machine that has one, or use --device cpu."
+        )
+    local = int(os.environ.get("LOCAL_RANK", 0))
+    index = local if device.index is None else device.index
+    if index >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"There is no GPU {index}: torch finds {count}. Pick another, or start fewer processes."
+        )
+    return torch.device("cuda", index)
+
+
+def join(device: torch.device) -> None:
+    """Meet the other processes, if there are any."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if rank_count() > 1 and not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=_PATIENCE)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _together() -> bool:
+    return rank_count() > 1 and dist.is_initialized()
+
+
+def from_lead(find: Callable[[], T]) -> T:
+    """Call ``find`` on rank 0 alone, and give its answer to all."""
+    if not _together():
+        return find()
+    box: list[Any] = [find() if rank() == 0 else None]
+    dist.broadcast_object_list(box, src=0)
+    answer: T = box[0]
+    return answer
+
+
+def totals(*numbers: float) -> list[float]:
+    """Each number, summed over the processes."""
+    if not _together():
+        return list(numbers)
+    tensor = torch.tensor(numbers, dtype=torch.float64)
+    dist.all_reduce(tensor)
+    return tensor.tolist()
+
+
+def parallel(module: nn.Module) -> nn.Module:
+    """The module with rank 0's parameters, and with gradients averaged over the processes."""
+    if not _together():
+        return module
+    # The branch of an If that is not taken leaves its weights unused.
+    return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+
+
+@contextmanager
+def training_arithmetic(device: torch.device) -> Iterator[None]:
+    """Sum in a fixed order on the CPU, and flush the slow denormals that Adam decays into."""
+    strict = torch.are_deterministic_algorithms_enabled()
+    if switch := device.type == "cpu" and not strict:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_flush_denormal(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+        if switch:
+            torch.use_deterministic_algorithms(False)

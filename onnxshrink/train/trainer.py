@@ -1,0 +1,179 @@
+"""The training loop: AdamW with a warm-up and a cosine decay, keeping the best held-out state."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from onnxshrink.progress import Track
+from onnxshrink.ranks import rank, rank_count
+from onnxshrink.train import team
+from onnxshrink.train.checkpoint import Checkpoint, deferred_interrupts
+from onnxshrink.train.lessons import Course, Lessons
+from onnxshrink.train.objective import Objective
+from onnxshrink.train.plan import Plan
+
+_TICKS = 100
+#: The ticks after which the held-out loss is taken. It falls most at the end.
+_CHECKS = (15, 40, 65, 85, 100)
+_WARM_UP, _MOST_WARM_UP = 0.05, 20  # A share of the steps, and steps.
+#: The clock has no say in this first share of the time, so that a slow start changes nothing.
+_GRACE = 0.3
+_DIVERGED = 3.0  # Times the held-out loss at the start.
+BACK_OFF, MOST_BACK_OFFS = 0.2, 4
+_SAVE_SECONDS = 300
+
+
+@dataclass
+class History:
+    """Where a run stands."""
+
+    first_loss: float  #: On the held-out samples, as is the best.
+    best_loss: float
+    best_step: int = 0
+    step: int = 0
+    tick: int = 0
+    clock: float = 0.0  #: The share of the time that is used.
+    hurried: bool = False  #: Whether the clock has driven the schedule.
+    back_offs: int = 0
+    last_back_off: int = 0  #: Its step.
+
+
+class Trainer:
+    """Under torchrun, every decision rests on numbers that all processes share."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        plan: Plan,
+        course: Course,
+        held_out: Lessons,
+        rates: dict[nn.Parameter, float],
+        weight_decay: float,
+    ) -> None:
+        self._objective, self._plan = objective, plan
+        self._course, self._held_out = course, held_out
+        self._parallel = team.parallel(objective)
+        self._parameters, self._rates = list(rates), list(rates.values())
+        groups = [{"params": [p], "weight_decay": weight_decay * (p.ndim > 1)} for p in rates]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
+        self._device = self._parameters[0].device.type
+        # Half precision would blur the very rounding that a quantized student must learn.
+        mixed = self._device == "cuda" and not objective.student.quantized
+        brain = mixed and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._half = torch.bfloat16 if brain else torch.float16 if mixed else None
+        self._scaler = torch.GradScaler(self._device, enabled=self._half is torch.float16)
+        loss = self._held_out_loss()
+        self._best, self._history = self._snapshot(), History(loss, loss)
+
+    def run(self, seconds: float, checkpoint: Checkpoint | None, track: Track) -> History:
+        """Train, and leave the student in its best state."""
+        if checkpoint is not None and (state := checkpoint.load()) is not None:
+            self._resume(state)
+        history, saved = self._history, time.monotonic()
+        start = saved - history.clock * seconds
+        with deferred_interrupts(enabled=checkpoint is not None) as interrupts:
+            for tick in track(range(history.tick + 1, _TICKS + 1), "Training"):
+                while self._progress() < tick / _TICKS and history.back_offs <= MOST_BACK_OFFS:
+                    self._step()
+                    clock = (time.monotonic() - start) / seconds
+                    history.clock, stop = team.totals(clock / rank_count(), len(interrupts))
+                    if checkpoint and (stop or time.monotonic() > saved + _SAVE_SECONDS):
+                        checkpoint.save(self._state())
+                        saved = time.monotonic()
+                    if stop:
+                        team.totals(0)  # Once a rank ends, torchrun ends rank 0: wait for it.
+                        raise KeyboardInterrupt
+                self._end_tick(tick, checkpoint)
+        self._restore(self._best)
+        return history
+
+    def _progress(self) -> float:
+        """From 0 to 1: by the steps or, if they would overrun the time, by the clock."""
+        history = self._history
+        by_steps, by_clock = (
+            history.step / self._plan.steps,
+            (history.clock - _GRACE) / (1 - _GRACE),
+        )
+        history.hurried |= by_steps < min(by_clock, 1)
+        return max(by_steps, by_clock)
+
+    def _step(self) -> None:
+        history, plan, progress = self._history, self._plan, self._progress()
+        warm_up = min(_WARM_UP * plan.steps, _MOST_WARM_UP)
+        factor = min((history.step - history.last_back_off + 1) / warm_up, 1)
+        factor *= BACK_OFF**history.back_offs * (1 + math.cos(math.pi * progress)) / 2
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = factor * rate
+        first = (history.step * rank_count() + rank()) * plan.parts
+        for number in range(first, first + plan.parts):
+            lesson = self._course[number]
+            with torch.autocast(self._device, self._half, enabled=self._half is not None):
+                loss = self._parallel(lesson, progress < plan.blocks) / plan.parts
+            self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self._optimizer)
+        finite = bool(nn.utils.clip_grad_norm_(self._parameters, 1.0).isfinite())
+        history.step += 1
+        # The scaler overflows on purpose now and then, and skips that step itself.
+        if finite or self._scaler.get_scale() > 1:
+            self._scaler.step(self._optimizer)
+        else:
+            self._back_off()
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+    def _end_tick(self, tick: int, checkpoint: Checkpoint | None) -> None:
+        history = self._history
+        history.tick = tick
+        if tick in _CHECKS:
+            if history.step not in (history.best_step, history.last_back_off):
+                self._check()
+            if checkpoint is not None:
+                checkpoint.save(self._state())
+
+    def _check(self) -> None:
+        history, loss = self._history, self._held_out_loss()
+        if loss < history.best_loss:
+            self._best, history.best_loss, history.best_step = self._snapshot(), loss, history.step
+        elif not loss <= _DIVERGED * history.first_loss:
+            self._back_off()
+
+    def _back_off(self) -> None:
+        self._restore(self._best)
+        self._optimizer.state.clear()
+        self._history.back_offs += 1
+        self._history.last_back_off = self._history.step
+
+    def _held_out_loss(self) -> float:
+        own = range(rank(), len(self._held_out), rank_count())
+        (total,) = team.totals(self._objective.output_loss(map(self._held_out.plain, own)))
+        return total / len(self._held_out)
+
+    def _snapshot(self) -> list[torch.Tensor]:
+        return [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
+
+    @torch.no_grad()
+    def _restore(self, tensors: list[torch.Tensor]) -> None:
+        for parameter, tensor in zip(self._parameters, tensors, strict=True):
+            parameter.copy_(tensor)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "history": asdict(self._history),
+            "parameters": [parameter.detach() for parameter in self._parameters],
+            "best": self._best,
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        self._history, self._best = History(**state["history"]), state["best"]
+        self._restore(state["parameters"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,51 @@
+"""``finetune``: train the compressed model to imitate the original."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.errors import UsageError
+from onnxshrink.extras import require_torch
+from onnxshrink.files import check_writable
+from onnxshrink.settings import Settings
+from onnxshrink.train.recipe import Recipe
+
+
+class Finetune(Pass, Recipe):
+    """Win quality back by training, with the original as the teacher.
+
+    Needs samples, but no labels, and the extra `train`. After quant it trains through the grids,
+    scales included. It keeps the state that does best on held-out samples, so it never returns a
+    worse model than it got. Under torchrun, the processes train together.
+    """
+
+    name = "finetune"
+    stage = Stage.RECOVERY
+
+    def check_setup(self, settings: Settings) -> None:
+        require_torch(self.name)
+        from onnxshrink.train.checkpoint import read_checkpoint
+        from onnxshrink.train.team import find_device
+
+        find_device(settings.device)
+        if self.checkpoint is not None:
+            check_writable(self.checkpoint)
+            read_checkpoint(self.checkpoint)
+
+    def check_model(self, model: ir.Model, context: Context) -> None:
+        from onnxshrink.train.program import Program
+
+        if context.job.fit is None:
+            raise UsageError("finetune needs real samples to train on. Give --data.")
+        Program(model)
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        from onnxshrink.train.imitate import imitate
+
+        recipe = self
+        if context.keep_kernels and self.checkpoint is not None:  # Another model than the first.
+            path = self.checkpoint.with_name(f"{self.checkpoint.name}.redo")
+            recipe = self.model_copy(update={"checkpoint": path})
+        return imitate(model, context, recipe)
