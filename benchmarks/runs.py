@@ -55,6 +55,7 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-quant", RESNETS, "quant", 128),
     Ours("ours-quant", DISTILBERT, "quant", 512),
     Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
+    Ours("ours-prune-quant", DISTILBERT, "prune,quant", 2048),
     Ours("ours-no-data", ALL, "svd,quant", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),
     Ours("ours-cost-1280", RESNET50, "quant", 1280),

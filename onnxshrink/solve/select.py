@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import lapack
 
 from onnxshrink.arrays import Array
 
@@ -22,7 +23,7 @@ _ROUND_SHARE, _ROUND_MOST = 1 / 12, 48
 def invert(covariance: Array) -> Array:
     """The inverse of a positive definite matrix."""
     factor, _ = linalg.cho_factor(covariance, lower=False, check_finite=False)
-    (potri,) = linalg.get_lapack_funcs(["potri"], [factor])
+    potri = lapack.spotri if factor.dtype == np.float32 else lapack.dpotri
     upper = np.triu(potri(factor)[0])
     inverse: Array = upper + np.triu(upper, 1).T
     return inverse
@@ -61,7 +62,8 @@ class Reader:
             blocks = np.einsum("uaub->uab", self.inverse.reshape(*split, *split))
             weights = self.weight.reshape(*split, -1)
             each = np.einsum("uaa->u", np.linalg.solve(blocks, weights @ weights.swapaxes(1, 2)))
-        return each.clip(0)
+        each[each < 0] = 0  # Rounding, for a unit that is all but free.
+        return each
 
     def without(self, dropped: Array, kept: Array) -> Reader:
         gone, rest = self._inputs(dropped).ravel(), self.take(kept)

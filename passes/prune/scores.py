@@ -82,7 +82,7 @@ def _by_error(site: Site, context: Context) -> Iterator[tuple[Group, Ranking]]:
     fits: defaultdict[Group, dict[Tap, Fit]] = defaultdict(dict)
     for layer in job.track([x for x in site.layers if x.name in taps], "Ranking channels"):
         moments = walk.moments(layer) if can_fit(layer, site.model) else None
-        whole = moments and _fit(moments)
+        whole = None if moments is None else _fit(moments)
         for group, tap in taps[layer.name]:
             if whole is not None:
                 problems = [problem.over(tap.inputs()) for problem in whole.problems]
