@@ -1,7 +1,7 @@
 """Turning errors inside the model into damage at its outputs, by pruning one group at a time.
 
 Noise would be a poor stand-in here. What pruning takes away is alike from token to token and from
-pixel to pixel, so it does not average out as noise does, and some layers suffer ten times more.
+pixel to pixel, so it does not average out as noise does.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from onnxshrink.runtime.sensitivity import MAX_PROBES
 from .scores import Fit, Ranking, Rankings
 from .site import Site
 
-_KEEP = 0.4  # The share of a group that a probe leaves.
+_KEEPS = (0.4, 0.1, 0.0)  # The shares of a group that its probes leave.
+_TELLING = 0.01**2  # The damage at which a probe is deep enough.
 _WORK, _LEAST, _MOST = 2e12, 4, 512  # Multiplies for all probes, and samples for each.
 _WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 
@@ -43,12 +44,30 @@ def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Cont
     stride = -(-len(site.groups) // MAX_PROBES)
     factor, rankings = 1.0, {}
     for index, (group, ranking) in enumerate(ranked):
-        kept = max(round(_KEEP * group.size), 1)
-        if index % stride == 0 and (inside := ranking.damage(kept)) > 0:
-            drop = gate.measure(_masked(site.model, group, ranking, kept), "").drop
-            factor = min((drop / 100) ** 2, _WORST) / inside
-        rankings[group.name] = replace(ranking, errors=factor * ranking.errors, fits={})
+        factors = np.full(group.size, factor)
+        if index % stride == 0:
+            factors = _factors(site.model, gate, group, ranking)
+        factor = factors[-1]
+        rankings[group.name] = replace(ranking, errors=factors * ranking.errors, fits={})
     return rankings
+
+
+def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> Array:
+    """The damage per unit of error, for each turn of the ranking.
+
+    A cut that takes only dead or repeated units says nothing of the others, so it goes deeper.
+    """
+    factors, gone, damage = np.zeros(group.size), 0, 0.0
+    for share in _KEEPS:
+        kept = max(round(share * group.size), 1)
+        if (error := ranking.errors[gone:-kept].sum()) > 0:
+            drop = gate.measure(_masked(model, group, ranking, kept), "").drop
+            before, damage = damage, min((drop / 100) ** 2, _WORST)
+            factors[gone:] = max((damage - before) / error, factors[-1])
+            gone = group.size - kept
+        if damage > _TELLING:
+            break
+    return factors
 
 
 def _masked(model: ir.Model, group: Group, ranking: Ranking, count: int) -> ir.Model:

@@ -86,8 +86,8 @@ def _refit(
     if (samples := context.fit_samples(EFFORT)) is None:
         return []
     job, model = context.job, site.model
-    order = [layer.name for layer in site.layers]
-    names = set(order[min(map(order.index, cut)) + 1 :])
+    first = next(place for place, layer in enumerate(site.layers) if layer.name in cut)
+    names = {layer.name for layer in site.layers[first + 1 :]}
     layers = [
         layer for layer in find_layers(model) if layer.name in names and can_fit(layer, model)
     ]

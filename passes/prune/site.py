@@ -10,8 +10,9 @@ from onnxshrink.arrays import Shapes
 from onnxshrink.context import Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.channels.groups import Channels, Group
-from onnxshrink.graph.edit import is_constant, is_op, name_of, other_input, sole_reader
+from onnxshrink.graph.edit import is_op, name_of, other_input, sole_reader
 from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.graph.segment import ancestors
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,21 @@ class Site:
 
     def branch_ends(self) -> dict[str, Layer]:
         """The groups that are all that a residual branch's last layer reads, with that layer."""
-        ends = {}
-        for group in self.groups:
-            tap = group.readers[0]
-            plain = tap.layer.kind in (Kind.DENSE, Kind.CONV)
-            if len(group.readers) == 1 and tap.share == 1 and plain:
-                ends[tap.layer.output] = group.name, tap.layer
-        return dict(end for value, end in ends.items() if self._skip(value) not in (None, *ends))
+        return {
+            group.name: tap.layer
+            for group in self.groups
+            for tap in group.readers
+            if len(group.readers) == 1 and tap.share == 1 and self._ends_branch(tap.layer)
+        }
 
-    def _skip(self, branch: ir.Value) -> ir.Value | None:
-        """What a branch is added to, if that has the shape of the sum."""
-        add = sole_reader(branch)
-        if add is None or not is_op(add, "Add") or is_constant(skip := other_input(add, branch)):
-            return None
-        shapes = {self.shapes.get(name_of(value)) for value in (branch, skip, add.outputs[0])}
-        return skip if len(shapes) == 1 else None
+    def _ends_branch(self, layer: Layer) -> bool:
+        """Whether the layer's output is added to a tensor of its shape from which it stems."""
+        add = sole_reader(layer.output)
+        if layer.kind is Kind.OTHER or add is None or not is_op(add, "Add"):
+            return False
+        skip = other_input(add, layer.output)
+        alike = self.shapes.get(name_of(skip)) == self.shapes.get(name_of(layer.output))
+        return alike and any(skip in n.inputs for n in ancestors([layer.output], {name_of(skip)}))
 
 
 def _refusal(layer: Layer, model: ir.Model) -> str | None:

@@ -9,7 +9,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.graph.channels.cuts import CountCut, DefaultCut, WeightCut
 from onnxshrink.graph.channels.tracer import Rule, Tracer, along
 from onnxshrink.graph.edit import constant, is_op, operand, required
-from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.graph.layers import Kind, Layer, layers_of
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _BIAS, _PEEPHOLES = 3, 7  # Inputs of the recurrent operators.
@@ -24,7 +24,7 @@ def product(tracer: Tracer, node: ir.Node) -> None:
         line = tracer.fresh(layer.layout.channels)
         tracer.cuts.append(WeightCut(line, layer, outputs, reads=False))
         _finish(tracer, layer, line)
-    elif node.op_type == "MatMul":
+    elif node.op_type == "MatMul" and not layers_of(node):
         _batched_product(tracer, node)
 
 

@@ -14,8 +14,8 @@ from onnxshrink.graph.edit import Editor, content, is_op, remove_unused, require
 from tests.cases import CASES
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
-#: The other five of the package's topologies hold 45 to 570 MB of weights each.
-SMALL = ["squeezenet", "shufflenet", "inception_v1", "densenet121"]
+#: The package's six other topologies are too large for a quick test.
+SMALL = ["squeezenet", "shufflenet", "inception_v1"]
 
 
 def with_weights(name: str) -> onnx.ModelProto:

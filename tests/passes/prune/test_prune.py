@@ -102,6 +102,13 @@ def test_the_amount_goes_where_it_hurts_least() -> None:
     assert widths(prune(model, ":keep=0.75:scope=layer", 2000)) == [48, 48]
 
 
+def test_many_dead_nodes_do_not_make_the_living_look_cheap() -> None:
+    weights = random_weights(256, 128)
+    weights[0][:, 48:] *= 1e-7
+    model = mlp(*repeating(weights, 1, 16))
+    assert widths(prune(model, ":keep=0.17", 2000)) == [48, 16]
+
+
 @pytest.mark.parametrize("scope", ["model", "layer"])
 def test_without_an_amount_the_budget_decides(scope: str) -> None:
     model = mlp(*repeating(random_weights(HIDDEN), 0, 32))
