@@ -95,7 +95,7 @@ def climb(
             break
         # After repeated misses, aim lower each time, so that some rung is found.
         aim = _AIM if best is not None else _AIM**count
-        wanted = ladder.damages[rung] * min(max(aim / max(used, 1e-9), 1 / 16), 8)
+        wanted = ladder.damages[rung] * min(max(aim / max(used, 1e-9), 1 / 16), 64)
         if good and bad <= ladder.top and not ladder.damages[good] < wanted < ladder.damages[bad]:
             wanted = math.sqrt(ladder.damages[good] * ladder.damages[bad])
         rung = ladder.rung_damaging(wanted)

@@ -13,7 +13,7 @@ def token_mask(feed: Feed) -> Array | None:
     """The feed's ``(batch, tokens)`` input of ones and zeros with ``mask`` in its name."""
     for name, array in feed.items():
         if "mask" in name.lower() and array.ndim == 2 and ((array == 0) | (array == 1)).all():
-            return array != 0
+            return array.astype(bool)
     return None
 
 

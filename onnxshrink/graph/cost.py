@@ -16,9 +16,9 @@ from onnxshrink.graph.edit import is_constant, is_op, name_of, required
 from onnxshrink.graph.layers import Kind, Layer, layers_of
 
 INTEGER_KERNELS = (
-    "QLinearConv ConvInteger QGemm QLinearMatMul MatMulInteger MatMulIntegerToFloat "
-    "DynamicQuantizeMatMul MatMulNBits QAttention DynamicQuantizeLSTM"
-).split()
+    *("QLinearConv", "ConvInteger", "QGemm", "QLinearMatMul", "MatMulInteger", "MatMulNBits"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention", "DynamicQuantizeLSTM"),
+)
 #: Channel counts at which both the float and the integer kernels run at full speed.
 ALIGNMENT = 16
 #: Starting any operator.

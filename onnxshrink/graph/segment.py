@@ -22,7 +22,7 @@ def ancestors(wanted: Iterable[ir.Value], known: Container[str] = ()) -> list[ir
     """The nodes that compute ``wanted`` from the ``known`` names, in an order that runs."""
     order: list[ir.Node] = []
     seen: set[ir.Node] = set()
-    stack: list[ir.Value | ir.Node] = list(wanted)[::-1]
+    stack: list[ir.Value | ir.Node] = [*reversed(list(wanted))]
     while stack:
         item = stack.pop()
         if isinstance(item, ir.Node):

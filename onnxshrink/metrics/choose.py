@@ -57,7 +57,8 @@ def _automatic(
     samples: Samples,
     outputs: dict[str, Any],
 ) -> tuple[Metric, str]:
-    shape, labels = () if scores is None else outputs[scores].shape, samples.first.labels
+    shape: tuple[int, ...] = () if scores is None else outputs[scores].shape
+    labels = samples.first.labels
     if scores is not None and len(shape) in (2, 3):
         if labels is not None and labels.dtype.kind in "iub":
             return Top1(scores), f"the data has labels, taken for the output {scores}"

@@ -54,7 +54,7 @@ class Custom(Metric):
             raise UsageError(f"The metric {self.name} gives {before} for the original model.")
         if not math.isfinite(after):
             return BROKEN
-        error = jackknife(len(data), lambda chosen: float(np.subtract(*scores(chosen))))
+        error = jackknife(len(data), lambda chosen: float(np.diff(scores(chosen))[0]))
         return Score(before - after, error, before=before, after=after)
 
     def _score(self, outputs: dict[str, Any], data: dict[str, Any]) -> float:

@@ -1,22 +1,28 @@
 """Estimating lost accuracy without labels.
 
 If the original's probabilities are right, a sample loses ``p[old answer] - p[new answer]``. On a
-hundred samples few answers change, so the mean of that is mostly luck. But samples with like
-margins suffer like errors, so each sample is also tried with the errors of its neighbours.
+hundred samples few answers change, so the mean of that is mostly luck. Two steadier things decide
+it: how the original's margins are spread, and how large the errors are at each margin. So margins
+are drawn from a kernel density estimate, and each is tried with the errors of the samples nearest
+to it.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
 from onnxshrink.arrays import Array
-from onnxshrink.metrics.base import standard_error
+from onnxshrink.metrics.base import jackknife
 
 #: How far the estimate is off, as a share of it, even on endless samples.
 MODEL_ERROR = 0.5
 _RIVALS = 8
-_NEIGHBOURS = 8
+_NEIGHBOURS = 8  # On each side.
+_DRAWS = 1 << 15
+_LARGEST = 1e4
 
 
 def margins(old: Array, new: Array) -> tuple[Array, Array]:
@@ -33,16 +39,33 @@ def margins(old: Array, new: Array) -> tuple[Array, Array]:
 
 
 def estimate_loss(before: Array, after: Array) -> tuple[float, float]:
-    """The points lost, and the standard error from sampling."""
+    """The points lost, and the standard error from sampling, for the results of :func:`margins`."""
+    before, after = (a.astype(np.float64).clip(-_LARGEST, _LARGEST) for a in (before, after))
+
+    def loss(rows: Sequence[int]) -> float:
+        return _loss(before[list(rows)], after[list(rows)])
+
+    return _loss(before, after), jackknife(len(before), loss)
+
+
+def _loss(before: Array, after: Array) -> float:
     order = before[:, 0].argsort()
-    before, after = before[order].clip(None, 1e4), after[order].clip(-1e4, 1e4)
-    lead = np.pad(before, ((0, 0), (1, 0)))
-    chances = special.softmax(-lead, axis=1)
-    errors = np.pad(after - before, ((0, 0), (1, 0)))
-    rows = np.arange(len(lead))
-    losses = np.zeros(len(lead))
-    for shift in range(-_NEIGHBOURS, _NEIGHBOURS + 1):
-        answers = (lead + errors[(rows + shift).clip(0, len(lead) - 1)]).argmin(axis=1)
-        losses += chances[:, 0] - chances[rows, answers]
-    losses *= 100 / (2 * _NEIGHBOURS + 1)
-    return float(losses.mean()), standard_error(losses)
+    before, after, count = before[order], after[order], len(before)
+    margin = before[:, 0]
+    # Logits that merely shrink change no answer, and must not count as errors.
+    slope = np.clip(margin @ after[:, 0] / (margin @ margin + 1e-30), 0.25, 4)
+    errors = after / slope - before
+
+    rng = np.random.default_rng(0)
+    rows = np.arange(_DRAWS) * count // _DRAWS
+    spread = min(margin.std(), np.subtract(*np.percentile(margin, [75, 25])) / 1.34)
+    bandwidth = 0.9 * spread * count**-0.2  # Silverman's rule. Margins reflect at zero.
+    drawn = np.abs(margin[rows] + bandwidth * rng.standard_normal(_DRAWS))
+    window = min(2 * _NEIGHBOURS, count)
+    first = (np.searchsorted(margin, drawn) - _NEIGHBOURS).clip(0, count - window)
+    lenders = first + rng.integers(window, size=_DRAWS)
+
+    leads = before[rows] + (drawn - margin[rows])[:, None]
+    leads, moved = (np.pad(a, ((0, 0), (1, 0))) for a in (leads, leads + errors[lenders]))
+    chances = special.softmax(-leads, axis=1)
+    return 100 * float(np.mean(chances[:, 0] - chances[np.arange(_DRAWS), moved.argmin(axis=1)]))

@@ -68,7 +68,7 @@ class Report:
         """Plain JSON data. A drop that is not finite, that of a broken model, becomes None."""
         data = {"format_version": FORMAT_VERSION, **asdict(self)}
         if not math.isfinite(self.quality.drop):
-            data["quality"]["drop"] = None  # type: ignore[index]
+            data["quality"]["drop"] = None
         return data
 
     def save(self, path: str | os.PathLike[str]) -> None:

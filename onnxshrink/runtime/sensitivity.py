@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import real_rows
+from onnxshrink.data.padding import draw_positions
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Layer
+from onnxshrink.graph.rows import channel_rows
 from onnxshrink.metrics.base import Pair
 from onnxshrink.metrics.error import Error
 from onnxshrink.progress import Track
@@ -20,6 +22,7 @@ from onnxshrink.runtime.frontier import Frontier
 #: Each probe runs the rest of the model, so deeper models probe only this many layers.
 MAX_PROBES = 96
 _NOISE = 0.05  # As a share of the standard deviation of the layer's output.
+_GLANCE = 16  # Batches from which that is taken.
 _WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 
 
@@ -31,21 +34,15 @@ def sensitivities(
     Damage is the square of the ``error`` metric, as a fraction. It is found by adding noise to one
     layer's output at a time. A layer that is not probed takes the value of the last that was.
     """
-    reachable = [
-        layer
-        for layer in layers
-        if layer.node.graph is model.graph and layer.output.name and layer.output.uses()
-    ] + [layer for layer in layers if layer.output in model.graph.outputs]
-    order = {layer: place for place, layer in enumerate(layers)}
-    reachable = sorted(set(reachable), key=order.__getitem__)
+    reachable = [layer for layer in layers if layer.node.graph is model.graph]
     probed = reachable[:: -(-len(reachable) // MAX_PROBES) or 1]
     rng = np.random.default_rng(seed)
     frontier = Frontier(model, samples)
     batches = len(frontier.masks)
     for layer in track(probed, "Probing sensitivity"):
         (outputs,) = frontier.fetch(layer.output)
-        size = _NOISE * _deviation(outputs[0], frontier.masks[0])
-        frontier.fork({layer.output: lambda y, size=size: _disturb(y, size, rng)})  # type: ignore[misc]
+        size = _NOISE * _deviation(layer, outputs, frontier.masks, rng)
+        frontier.fork({layer.output: partial(_disturb, size=size, rng=rng)})
     computed = [value for value in model.graph.outputs if not value.is_initializer()]
     spools = dict(zip(map(name_of, computed), frontier.fetch(*computed), strict=True))
 
@@ -60,12 +57,18 @@ def sensitivities(
     return {layer.name: (last := found.get(layer.name, last)) for layer in layers}
 
 
-def _deviation(y: Array, mask: Array | None) -> float:
-    real = real_rows(mask, y.shape)
-    values = y if real is None else y.reshape(len(real), -1)[real]
-    values = values[np.isfinite(values)]
-    return float(values.std(dtype=np.float64)) if values.size else 0.0
+def _deviation(
+    layer: Layer, outputs: Iterable[Array], masks: list[Array | None], rng: np.random.Generator
+) -> float:
+    """About each channel's own mean: offsets carry no signal, and can be far larger."""
+    axis, drawn = layer.channel_axis, []
+    for y, mask in zip(outputs, masks[:_GLANCE], strict=False):
+        y = np.atleast_1d(y)
+        drawn.append(channel_rows(y, axis, draw_positions(y.shape, axis, mask, 256, rng)[0]))
+    alike = [rows for rows in drawn if rows.shape[1:] == drawn[0].shape[1:]]
+    rows = np.nan_to_num(np.concatenate(alike).astype(np.float64), posinf=0, neginf=0)
+    return float(np.sqrt(rows.var(axis=0).mean()) or rows.std()) if rows.size else 0.0
 
 
 def _disturb(y: Array, size: float, rng: np.random.Generator) -> Array:
-    return (y + size * rng.standard_normal(y.shape, np.float32)).astype(y.dtype)
+    return np.asarray(y + size * rng.standard_normal(y.shape, np.float32), y.dtype)

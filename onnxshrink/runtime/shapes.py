@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import onnx_ir as ir
 
 from onnxshrink.arrays import Feed, Shapes
@@ -18,7 +20,7 @@ def observe_shapes(model: ir.Model, feed: Feed) -> Shapes:
     shapes: Shapes = {name: array.shape for name, array in feed.items()}
     for name, value in graph.initializers.items():
         if value.const_value is not None:
-            shapes[name] = value.const_value.shape.numpy()
+            shapes[name] = tuple(value.const_value.shape.numpy())
     asked = {}
     for node in list(graph):
         for value in node.outputs:
@@ -30,7 +32,10 @@ def observe_shapes(model: ir.Model, feed: Feed) -> Shapes:
 
 
 def _is_tensor(node: ir.Node, value: ir.Value) -> bool:
+    """Whether ``value`` is surely no sequence, map or optional, which have no shape."""
     if value.type is not None:
         return isinstance(value.type, ir.TensorType)
-    containers = any(word in node.op_type for word in ("Sequence", "Optional", "ZipMap"))
-    return not containers and not is_op(node, *_TENSOR_OR_NOT)
+    return any(
+        not is_op(each, *_TENSOR_OR_NOT) and not re.search("Sequence|Optional|ZipMap", each.op_type)
+        for each in (node, *value.consumers())
+    )

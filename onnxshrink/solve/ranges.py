@@ -38,9 +38,23 @@ class Sketch:
         reach: Array = np.maximum(self.highs.max(axis=0), -self.lows.min(axis=0))
         return reach
 
+    def half(self) -> Sketch:
+        """With the extremes of every other part only."""
+        return Sketch(self.rows, self.lows[::2], self.highs[::2], self.seen // 2)
+
+    def pooled(self) -> Sketch:
+        """With all samples as one part."""
+        lows, highs = self.lows.min(axis=0, keepdims=True), self.highs.max(axis=0, keepdims=True)
+        return Sketch(self.rows, lows, highs, self.seen)
+
     def divided(self, scales: Array) -> Sketch:
         """The sketch of the tensor with each channel divided by a positive number."""
         return Sketch(self.rows / scales, self.lows / scales, self.highs / scales, self.seen)
+
+    def floored(self, floor: Array) -> Sketch:
+        """The sketch of the tensor with each channel raised to at least its ``floor``."""
+        rows, lows, highs = (np.maximum(a, floor) for a in (self.rows, self.lows, self.highs))
+        return Sketch(rows, lows, highs, self.seen)
 
     def span(self) -> tuple[float, float]:
         """The least and greatest value, widened to hold zero."""

@@ -65,13 +65,13 @@ def _fold(editor: Editor, layer: Layer, reader: ir.Node) -> bool:
         bias = (bias * gain + shift).astype(layer.dtype.numpy())
     if not (np.isfinite(weight).all() and np.abs(bias).max() < 1e4 * (1 + np.abs(weight).max())):
         return False  # Overflow, or a mask.
-    output = layer.output
-    editor.replace(reader.outputs[0], output)
-    editor.remove(reader)
     if scales:
         assign(layer.weight, weight)
+    # The bias goes in first: once the reader is gone, the next Add would pass for it.
     if bias.any() or layer.has_bias or stored is not None:
         layer.set_bias(editor, bias)
+    editor.replace(reader.outputs[0], layer.output)
+    editor.remove(reader)
     return True
 
 

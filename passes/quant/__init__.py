@@ -40,7 +40,7 @@ class Quant(Pass):
     )
     range: RangeMethod = Field("mse", description="How static activation ranges are chosen.")
     rounding: Literal["feedback", "nearest"] = Field(
-        "feedback", description="With data, feed errors back and correct the bias, or just round."
+        "feedback", description="Feed errors back and correct the bias, or just round."
     )
     equalize: bool = Field(True, description="With data, even out the ranges of channels.")
 

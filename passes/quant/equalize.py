@@ -34,7 +34,7 @@ from .noise import NoiseModel, by_input_channel
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _SPREAD = 64  # No channel is raised by more than this: it may be quiet only on these samples.
 _WORTH_FOLDING, _WORTH_A_NODE = 1.05, 2.0  # By how much the noise must fall.
-_NEGLIGIBLE = 2e-4  # Noise that is not worth a node.
+_NEGLIGIBLE = 2e-3  # Noise that is not worth a node.
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 
 
@@ -96,20 +96,29 @@ class Equalizer:
             else:
                 done.update(stream.values)
 
-    def _scales(self, readers: list[Layer], ceiling: float, worth: float) -> Array | None:
+    def _scales(self, stream: _Stream, readers: list[Layer], worth: float) -> Array | None:
         """The scales with the least predicted noise, if they beat none by ``worth``."""
-        sketches = [self._sketches[name_of(layer.input)] for layer in readers]
-        models = [NoiseModel(*pair) for pair in zip(readers, sketches, strict=True)]
-        reach = np.max([s.reach / (s.reach.max() + 1e-30) for s in sketches], axis=0)
+        inputs = [self._sketches[name_of(layer.input)] for layer in readers]
+        models = [NoiseModel(*pair) for pair in zip(readers, inputs, strict=True)]
+        # Every quantized tensor in the stream adds noise, also those that no layer reads.
+        sketches = [self._sketches[n] for n in map(name_of, stream.values) if n in self._sketches]
+        # Scales come from half of the samples, so that the rest show what new ones will do.
+        halves = [sketch.half().reach for sketch in sketches]
+        reach = np.max([half / (half.max() + 1e-30) for half in halves], axis=0)
+        if readers[0].kind is Kind.CONV:  # Its range is always a fixed one.
+            sketches = [sketch.pooled() for sketch in sketches]
         pull = np.max([model.reach for model in models], axis=0)
         # Under a Clip, a channel may be raised only until it meets the bound.
-        least = np.maximum(np.max([s.reach for s in sketches], axis=0) / ceiling, 1 / _SPREAD)
+        least = np.maximum(
+            np.max([s.reach for s in sketches], axis=0) / stream.ceiling, 1 / _SPREAD
+        )
 
         def noise(scales: Array) -> float:
+            rounding = float(np.mean([sketch.dynamic_noise(scales) for sketch in sketches]))
             return sum(
-                model.from_activations(sketch.dynamic_noise(scales), scales)
+                model.from_activations(rounding, scales)
                 + self._weight_share * model.from_weights(scales)
-                for model, sketch in zip(models, sketches, strict=True)
+                for model in models
             )
 
         options = []
@@ -123,7 +132,7 @@ class Equalizer:
         return scales if before > worth * after and not negligible else None
 
     def _fold(self, stream: _Stream, integer: list[Layer]) -> None:
-        scales = self._scales(integer, stream.ceiling, _WORTH_FOLDING)
+        scales = self._scales(stream, integer, _WORTH_FOLDING)
         if scales is None:
             return
         for layer in stream.readers:
@@ -140,7 +149,7 @@ class Equalizer:
                 self._sketches[name] = self._sketches[name].divided(scales)
 
     def _smooth(self, value: ir.Value, readers: list[Layer]) -> None:
-        scales = self._scales(readers, np.inf, _WORTH_A_NODE)
+        scales = self._scales(_Stream({value: None}), readers, _WORTH_A_NODE)
         if scales is None:
             return
         smoothed = self._editor.op_after(value.producer(), "Mul", value, 1 / scales)

@@ -29,6 +29,7 @@ class Mode(StrEnum):
     STATIC = "static"
     DYNAMIC = "dynamic"
     WEIGHT_ONLY = "weight-only"
+    HALF = "float16 storage"  #: For a weight that 8 bits would hurt too much.
     FLOAT = "float"
 
 
@@ -62,6 +63,12 @@ class Candidate:
         layout = self.lead.layout
         saved = (content(self.lead.weight).itemsize - 1) * layout.size
         return bool(saved > 4 * layout.channels + _OVERHEAD_BYTES)
+
+    @property
+    def fits_half(self) -> bool:
+        """Whether float16 is smaller than the weight's type, and holds it to full precision."""
+        weight = content(self.lead.weight)
+        return weight.itemsize > 2 and 1e-3 < max(weight.max(), -weight.min()) < 6e4
 
     def bar(self, reason: str, *modes: Mode) -> None:
         """Close these modes, or all. The reason is kept if none is left."""

@@ -38,7 +38,8 @@ class NoiseModel:
         if self._peaks.shape[1] == 1:  # Depthwise: each channel has a scale of its own.
             return np.zeros(len(self._peaks))
         shares: Array = self._peaks / (self._peaks.max(axis=1, keepdims=True) + 1e-30)
-        return np.sqrt(np.square(shares).mean(axis=2)).reshape(-1)
+        typical: Array = np.sqrt(np.square(shares).mean(axis=2))
+        return typical.reshape(-1)
 
     def from_activations(self, noise: float, scales: Array | float = 1.0) -> float:
         """``noise`` is the mean squared error of each element of the input."""

@@ -26,7 +26,7 @@ from .modes import Candidate, Mode
 from .noise import NoiseModel
 from .regions import Regions
 from .stem import widen_stem
-from .weights import round_weight
+from .weights import round_weight, store_as_half
 
 if TYPE_CHECKING:
     from . import Quant
@@ -34,8 +34,12 @@ if TYPE_CHECKING:
 _STATIC_OPSET, _DYNAMIC_OPSET = 13, 11
 #: A fixed range is hardly faster than a dynamic one, so it may add only this much more noise.
 _STATIC_TOLERANCE = 2.0
+_STATIC_ROWS = 512  # Fewer rows than this do not show the range that later ones will need.
 _FEEDBACK_SHARE = 0.4  # Of the noise of plain rounding, what error feedback leaves.
+_HALF_NOISE = 2.0**-21 / 12
 _CALIBRATION_EFFORT = 0.5
+#: What saving all bytes is worth against saving all time. Float storage is the last resort.
+_SIZE_WEIGHT = {"speed": 4.0, "size": 40.0}
 _BACKED_OFF = "backed off for quality"
 
 
@@ -94,6 +98,10 @@ class Quantizer:
         axes |= {layer.input: layer.channel_axis for layer in self._integer_layers()}
         seed, track = self._job.settings.seed, self._job.track
         self._sketches = sketch_activations(self._model, axes, samples, seed, track) if axes else {}
+        for name, other in regions.rectified_sums():
+            if self._shapes[name] == self._shapes[other] and len(self._shapes[name]) > 2:
+                floor = -self._sketches[other].highs.max(axis=0).clip(0)
+                self._sketches[name] = self._sketches[name].floored(floor)
 
     def _calibrate(self, samples: Samples) -> None:
         self._sketch(samples)
@@ -111,7 +119,8 @@ class Quantizer:
         for candidate in self._candidates:
             if len(candidate.modes) > 1 and not modes.chained(candidate.lead, outputs):
                 static, dynamic = (self._input_noise(candidate.lead, m) for m in candidate.modes)
-                if static > _STATIC_TOLERANCE * dynamic:
+                seen = self._sketches[name_of(candidate.lead.input)].seen
+                if static > _STATIC_TOLERANCE * dynamic or seen < _STATIC_ROWS:
                     candidate.bar("", Mode.STATIC)
 
     def _usable(self, value: ir.Value) -> bool:
@@ -130,7 +139,8 @@ class Quantizer:
 
     def _offered(self, candidate: Candidate) -> list[Mode]:
         """Boldest first."""
-        return [*candidate.modes, *[Mode.WEIGHT_ONLY] * candidate.worth_storing, Mode.FLOAT]
+        stored = [Mode.WEIGHT_ONLY, *[Mode.HALF] * candidate.fits_half]
+        return [*candidate.modes, *stored * candidate.worth_storing, Mode.FLOAT]
 
     def boldest(self) -> Plan[Mode]:
         return {c.lead.name: self._offered(c)[0] for c in self._candidates}
@@ -143,7 +153,7 @@ class Quantizer:
         sensitivity = self._context.sensitivities(self._model, layers)
         total_time = sum(cost.float_time(layer, self._shapes) for layer in layers)
         total_size = sum(candidate.lead.layout.size for candidate in self._candidates)
-        size_weight = 10.0 if self._job.settings.goal == "size" else 1.0
+        size_weight = _SIZE_WEIGHT[self._job.settings.goal]
 
         def choice(candidate: Candidate, mode: Mode) -> Choice[Mode]:
             integer = candidate.integer_readers if mode in candidate.modes else []
@@ -153,7 +163,7 @@ class Quantizer:
                 )
                 for x in integer
             ) * (0.98 if mode is Mode.DYNAMIC else 1.0)
-            saved = 0.75 * candidate.lead.layout.size * (mode is not Mode.FLOAT)
+            saved = candidate.lead.layout.size * {Mode.FLOAT: 0.0, Mode.HALF: 0.5}.get(mode, 0.75)
             damage = self._noise(candidate.lead, mode)
             damage *= sum(sensitivity[layer.name] for layer in candidate.readers)
             return Choice(mode, -gain / total_time - size_weight * saved / total_size, damage)
@@ -164,8 +174,8 @@ class Quantizer:
 
     def _noise(self, layer: Layer, mode: Mode) -> float:
         """The relative squared error that a mode adds to a layer's output."""
-        if mode is Mode.FLOAT:
-            return 0.0
+        if mode in (Mode.FLOAT, Mode.HALF):
+            return _HALF_NOISE * (mode is Mode.HALF)
         matrix, sketch = layer.matrix(), self._sketches.get(name_of(layer.input))
         steps = np.abs(matrix).max(axis=1) / 127
         noise = float(np.square(steps).mean() / 12 / (np.square(matrix).mean() + 1e-30))
@@ -191,7 +201,9 @@ class Quantizer:
             self._describe(outcome, candidate, mode)
             if mode in integer:
                 integer[mode] += [layers[layer.name] for layer in candidate.integer_readers]
-            if mode is not Mode.FLOAT:
+            if mode is Mode.HALF:
+                store_as_half(editor, layers[candidate.lead.name].weight)
+            elif mode is not Mode.FLOAT:
                 todo.append(Candidate([layers[layer.name] for layer in candidate.readers]))
         regions = Regions(model, integer[Mode.STATIC], self._shapes, self._usable)
         regions.insert(editor, lambda name: self._grid(measured.get(name, name)))
@@ -204,7 +216,7 @@ class Quantizer:
         for layer in (*integer[Mode.STATIC], *integer[Mode.DYNAMIC]):
             fake.mark_integer(layer)
         samples = self._context.fit_samples() if self._options.rounding == "feedback" else None
-        walk = samples and Walk(model, self._model, samples, self._job.settings.seed)
+        walk = Walk(model, self._model, samples, self._job.settings.seed) if samples else None
         for each in self._job.track(todo, "Rounding weights"):
             moments = walk.moments(each.lead) if walk and can_fit(each.lead, model) else None
             round_weight(editor, each.lead, each.readers, moments, self._options)
@@ -215,6 +227,8 @@ class Quantizer:
             if mode is Mode.FLOAT:
                 small = self._offered(candidate)[0] is Mode.FLOAT
                 outcome.untouched[layer.name] = "too small to gain" if small else _BACKED_OFF
+            elif mode is Mode.HALF:
+                outcome.changed[layer.name] = f"{mode}: {_BACKED_OFF}"
             elif mode is Mode.WEIGHT_ONLY:
                 outcome.changed[layer.name] = f"{mode}: {candidate.why_not_integer or _BACKED_OFF}"
             elif layer in candidate.integer_readers:

@@ -7,8 +7,9 @@ Nothing after the last integer layer does, which keeps a detector's tail in floa
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from onnxshrink.arrays import Shapes
 from onnxshrink.graph import cost, fake
-from onnxshrink.graph.edit import Editor, is_op, name_of, required
+from onnxshrink.graph.edit import Editor, is_op, name_of, required, sole_reader
 from onnxshrink.graph.layers import Kind, Layer
 from onnxshrink.solve.ranges import ActivationGrid
 
@@ -84,6 +85,18 @@ class Regions:
         self._made.update(results)
         for value in results:
             self.roots[value] = self.roots[required(node, 0)] if _is_mover(node) else value
+
+    def rectified_sums(self) -> Iterator[tuple[str, str]]:
+        """The names of each operand of an Add that a Relu follows, and of the other operand.
+
+        Below minus the other's largest value, the first makes no difference.
+        """
+        for node in self._nodes:
+            bounds = fake.clamp_bounds(sole_reader(node.outputs[0]))
+            if is_op(node, "Add") and bounds is not None and bounds[0] == 0:
+                for value, other in itertools.permutations(_operands(node)):
+                    if sole_reader(value) and self.roots[value] is value:
+                        yield name_of(value), name_of(other)
 
     def unprofitable(self) -> set[ir.Node]:
         """The nodes of regions that gain less than the conversions at their borders cost."""

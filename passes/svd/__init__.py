@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from onnxshrink.allocator import Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph.layers import by_weight, find_layers
 from onnxshrink.graph.edit import Editor, remove_unused
+from onnxshrink.graph.layers import by_weight, find_layers
 from onnxshrink.runtime.walk import Walk
 
 from . import ranks
@@ -86,7 +86,7 @@ class Svd(Pass):
         editor, job = Editor(outcome.model), context.job
         layers = {layer.name: layer for layer in find_layers(outcome.model)}
         samples = context.fit_samples() if any(isinstance(r, int) for r in plan.values()) else None
-        walk = samples and Walk(outcome.model, model, samples, job.settings.seed)
+        walk = Walk(outcome.model, model, samples, job.settings.seed) if samples else None
         for name in job.track(list(targets), "Splitting layers"):
             names, rank = [layer.name for layer in targets[name].readers], plan[name]
             if isinstance(rank, str):

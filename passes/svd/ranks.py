@@ -34,7 +34,7 @@ def if_cheaper(target: Target, rank: int) -> int | str:
 
 def _spectra(model: ir.Model, targets: dict[str, Target], context: Context) -> dict[str, Array]:
     job, samples = context.job, context.fit_samples(0.5) if targets else None
-    walk = samples and Walk(model, None, samples, job.settings.seed)
+    walk = Walk(model, None, samples, job.settings.seed) if samples else None
     return {
         name: targets[name].spectrum(targets[name].observe(model, walk))
         for name in job.track(list(targets), "Measuring spectra")
