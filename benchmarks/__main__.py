@@ -20,8 +20,8 @@ from models.workload import Workload, load_inputs
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="folder of the public data")
-    add("--work", type=Path, default=Path("build/bench"), help="cache (default: %(default)s)")
+    add("--data", type=_absolute, required=True, help="folder of the public data")
+    add("--work", type=_absolute, default="build/bench", help="cache (default: %(default)s)")
     add("--workloads", nargs="+", choices=ALL, default=ALL)
     add("--runs", default="*", metavar="GLOB", help="labels to run; cached peers always show")
     add(
@@ -44,6 +44,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def runs_on(name: str) -> list[Run]:
     return [run for run in RUNS if name in run.workloads]
+
+
+def _absolute(text: str) -> Path:
+    return Path(text).absolute()
 
 
 def prepare(name: str, data: Path, work: Path) -> Workload:

@@ -5,9 +5,11 @@ started by the harness, which holds models and data, but by this file run as a b
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,7 +28,16 @@ def measure(command: list[str], log: Path) -> Cost:
     """Run `command` to its end, with all that it prints going to `log`."""
     with log.open("w") as file:
         launcher = [sys.executable, "-I", __file__, *command]
-        report = subprocess.run(launcher, stdout=subprocess.PIPE, stderr=file, check=True)
+        # Some peers leave large files in the working folder.
+        with tempfile.TemporaryDirectory() as scratch:
+            report = subprocess.run(
+                launcher,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                check=True,
+                cwd=scratch,
+                env={**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent)},
+            )
     return Cost(**json.loads(report.stdout))
 
 

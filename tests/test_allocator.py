@@ -1,0 +1,50 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from onnxshrink.allocator import Choice, Ladder, climb
+
+
+def offers(seed, layers=4):
+    rng = np.random.default_rng(seed)
+    return {
+        str(layer): [
+            Choice(index, cost, damage)
+            for index, (cost, damage) in enumerate(
+                zip(-np.sort(-rng.random(4)), np.r_[0, np.sort(rng.random(3))], strict=True)
+            )
+        ]
+        for layer in range(layers)
+    }
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_plan_beats_a_rung(seed):
+    choices = offers(seed)
+    ladder = Ladder(choices)
+    every = [
+        (sum(c.cost for c in plan), sum(c.damage for c in plan))
+        for plan in itertools.product(*choices.values())
+    ]
+    for rung in range(ladder.top + 1):
+        damage = sum(choices[name][index].damage for name, index in ladder.plan(rung).items())
+        least = min(d for cost, d in every if cost <= ladder.costs[rung] + 1e-12)
+        assert damage == pytest.approx(least) == pytest.approx(ladder.damages[rung])
+
+
+@pytest.mark.parametrize("power", [0.5, 1, 2])
+@pytest.mark.parametrize("start", [1, 60, 10_000])
+def test_climb_ends_within_and_near_the_budget(power, start):
+    choices = offers(0, 60)
+    ladder = Ladder(choices)
+
+    def attempt(plan):
+        used = (sum(choices[name][index].damage for name, index in plan.items()) / 5) ** power
+        return used, used
+
+    assert 0.4 < climb(ladder, attempt, start, lambda: False) <= 1
+
+
+def test_climb_gives_up_when_nothing_fits():
+    assert climb(Ladder(offers(0)), lambda plan: (plan, np.inf), 3, lambda: False) is None
