@@ -68,7 +68,7 @@ class Candidate:
     def fits_half(self) -> bool:
         """Whether float16 is smaller than the weight's type, and holds it to full precision."""
         weight = content(self.lead.weight)
-        return weight.itemsize > 2 and 1e-3 < max(weight.max(), -weight.min()) < 6e4
+        return weight.itemsize > 2 and 1e-3 < float(max(weight.max(), -weight.min())) < 6e4
 
     def bar(self, reason: str, *modes: Mode) -> None:
         """Close these modes, or all. The reason is kept if none is left."""
