@@ -54,7 +54,6 @@ class Reader:
 
     def costs(self) -> Array:
         """The error that dropping each unit alone would add."""
-        each: Array
         if self.width == 1:
             each = np.einsum("io,io->i", self.weight, self.weight) / self.inverse.diagonal()
         else:
@@ -62,8 +61,8 @@ class Reader:
             blocks = np.einsum("uaub->uab", self.inverse.reshape(*split, *split))
             weights = self.weight.reshape(*split, -1)
             each = np.einsum("uaa->u", np.linalg.solve(blocks, weights @ weights.swapaxes(1, 2)))
-        each[each < 0] = 0  # Rounding, for a unit that is all but free.
-        return each
+        costs: Array = each.clip(0)  # Rounding can take a unit that is all but free below zero.
+        return costs
 
     def without(self, dropped: Array, kept: Array) -> Reader:
         gone, rest = self._inputs(dropped).ravel(), self.take(kept)
