@@ -52,6 +52,7 @@ RUNS: tuple[Run, ...] = (
     Peer("ort-dynamic-tuned", MLP + TEXT, None),
     Peer("nncf", ALL, 128),
     Ours("ours-svd-quant", MLP, "svd,quant", 8192),
+    Ours("ours-svd-finetune-quant", MLP, "svd:rank=16,finetune,quant", 8192, "--max-drop off"),
     Ours("ours-quant", RESNETS, "quant", 128),
     Ours("ours-quant", DISTILBERT, "quant", 512),
     Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
