@@ -1,4 +1,4 @@
-"""Run one peer quantizer: `python -m benchmarks.peers NAME IN OUT [--data NPZ]`.
+"""Run one peer: `python -m benchmarks.peers NAME IN OUT [--data NPZ]`.
 
 Each imports its library only when called, so that no tool pays for another's imports.
 """
@@ -7,10 +7,12 @@ import argparse
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from benchmarks.runs import PRUNING_AMOUNTS
 from benchmarks.samples import single_feeds
 from models.workload import Arrays, load_inputs
 
@@ -51,6 +53,14 @@ def nncf_static(source: Path, target: Path, feeds: list[Arrays]) -> None:
     onnx.save(result, target)
 
 
+def onnxsim_wanda(source: Path, target: Path, feeds: list[Arrays], keep: float) -> None:
+    import onnx
+    import onnxsim
+
+    pruned = onnxsim.apply_structured_wanda_pruning(onnx.load(source), feeds, sparsity=1 - keep)
+    onnx.save(pruned, target)
+
+
 def _tuned_weights() -> dict[str, Any]:
     from onnxruntime.quantization import QuantType
 
@@ -71,24 +81,25 @@ def _preprocessed(source: Path) -> Iterator[Path]:
         yield prepared
 
 
-QUANTIZERS: dict[str, Callable[[Path, Path, list[Arrays]], None]] = {
+PEERS: dict[str, Callable[[Path, Path, list[Arrays]], None]] = {
     "ort-static": ort_static,
     "ort-static-tuned": ort_static_tuned,
     "ort-dynamic": ort_dynamic,
     "ort-dynamic-tuned": ort_dynamic_tuned,
     "nncf": nncf_static,
+    **{f"wanda-{keep}": partial(onnxsim_wanda, keep=keep) for keep in PRUNING_AMOUNTS},
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers")
-    parser.add_argument("name", choices=QUANTIZERS)
+    parser.add_argument("name", choices=PEERS)
     parser.add_argument("source", type=Path)
     parser.add_argument("target", type=Path)
     parser.add_argument("--data", type=Path)
     args = parser.parse_args()
     feeds = single_feeds(load_inputs(args.data)) if args.data else []
-    QUANTIZERS[args.name](args.source, args.target, feeds)
+    PEERS[args.name](args.source, args.target, feeds)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,12 @@ MINILM = ("minilm",)
 CLASSIFIERS = MLP + RESNETS + DISTILBERT
 TEXT = DISTILBERT + MINILM
 ALL = CLASSIFIERS + MINILM
+PRUNING_AMOUNTS = (0.9, 0.75, 0.5)
 
 
 @dataclass(frozen=True)
 class Peer:
-    """Another tool's run. The label names a quantizer in `benchmarks.peers`."""
+    """Another tool's run. The label names a tool in `benchmarks.peers`."""
 
     label: str
     workloads: tuple[str, ...]
@@ -42,7 +43,23 @@ class Ours:
         return [*optimize, "--passes", self.passes, *shlex.split(self.extra)]
 
 
-Run = Peer | Ours
+@dataclass(frozen=True)
+class Tuned:
+    """The result of the run labelled `student`, trained on by `onnxshrink distill`."""
+
+    label: str
+    workloads: tuple[str, ...]
+    student: str
+    samples: int | None
+    extra: str = ""
+
+    def command(self, source: Path, target: Path) -> list[str]:
+        student = target.parent.with_name(self.student) / target.name
+        distill = [sys.executable, "-m", "onnxshrink", "distill", str(source), str(student)]
+        return [*distill, str(target), *shlex.split(self.extra)]
+
+
+Run = Peer | Ours | Tuned
 
 # A label is also a folder name, and is unique within a workload.
 RUNS: tuple[Run, ...] = (
@@ -57,6 +74,7 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-quant", DISTILBERT, "quant", 512),
     Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
     Ours("ours-prune-quant", DISTILBERT, "prune,quant", 2048),
+    Ours("ours-clean", DISTILBERT, "clean", None),
     Ours("ours-no-data", ALL, "svd,quant", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),
     Ours("ours-cost-1280", RESNET50, "quant", 1280),

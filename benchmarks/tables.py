@@ -34,7 +34,7 @@ def render(workload: Workload, outcomes: list[Outcome], latency: dict[Setting, T
         results.append(title | cells | _cost_cells(outcome))
         speeds.append(title | _latency_cells(outcome.model, references, latency))
     legend = "Latency (speed against float" + (" / against the best peer):" if best else "):")
-    return "\n\n".join([f"### {workload.name}", _table(results), legend, _table(speeds)])
+    return "\n\n".join([f"### {workload.name}", table(results), legend, table(speeds)])
 
 
 def _title(outcome: Outcome, best: Outcome | None) -> str:
@@ -78,7 +78,7 @@ def _size(model: Path) -> int:
     return sum(file.stat().st_size for file in files if file.exists())
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     rule = ["---"] + ["---:"] * (len(columns) - 1)
     lines = [columns, rule, *([row.get(column, "") for column in columns] for row in rows)]

@@ -79,9 +79,9 @@ def test_a_table_is_decoded_row_by_row():
 
 def test_an_excluded_layer_between_integer_ones_stays_exact():
     model, feeds = KINDS["residual_net"]()
-    result = shrink(model, "quant:mode=static", feeds, exclude="Conv_9").model
+    result = shrink(model, "quant:mode=static", feeds, exclude="Conv_6").model
     assert kernels(result)["QLinearConv"] == 4
-    original = tensors(model)[model.graph.node[9].input[1]]
+    original = tensors(model)[model.graph.node[6].input[1]]
     assert any(np.array_equal(original, array) for array in tensors(result).values())
 
 
