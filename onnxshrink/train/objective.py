@@ -12,6 +12,7 @@ from onnxshrink.metrics.base import Metric
 from onnxshrink.metrics.cosine import Cosine
 from onnxshrink.metrics.perplexity import Perplexity
 from onnxshrink.metrics.top1 import Top1
+from onnxshrink.ranks import rank_count
 from onnxshrink.train.lessons import Lesson
 from onnxshrink.train.losses import Loss, SoftLabels, SquaredError, are_probabilities, cosine_error
 from onnxshrink.train.recipe import Recipe
@@ -53,6 +54,7 @@ class Objective(nn.Module):
             self._outer = [term for term in errors if term[0] != name]
             self._outer.append((name, SoftLabels(recipe.temperature, alpha, (new, old))))
 
+        @torch.no_grad()
         def at_first(terms: _Terms) -> float:
             return float(sum(map(_total, itertools.repeat(terms), found, examples))) / len(found)
 
@@ -64,7 +66,11 @@ class Objective(nn.Module):
         """With ``blockwise`` no gradient crosses a feature, so each block learns on its own."""
         values = self._values(lesson, self._cuts, blockwise)
         loss = _total(self._outer, values, lesson)
-        return loss + self._weight * _total(self._inner, values, lesson) if self._inner else loss
+        loss = loss + self._weight * _total(self._inner, values, lesson)
+        if rank_count() > 1 or not loss.requires_grad:
+            # A lesson may miss weights, as in an If. The processes wait for a gradient for each.
+            loss = loss + 0 * sum(parameter.sum() for parameter in self.parameters())
+        return loss
 
     @torch.no_grad()
     def output_loss(self, lessons: Iterable[Lesson]) -> float:

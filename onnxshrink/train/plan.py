@@ -23,8 +23,9 @@ _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
 _BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 8, 128, 16
 #: With more parameters than this for each sample, the outputs alone teach too little.
 _FEW_SAMPLES = 200
-_FEATURES, _BLOCKS = 4.0, 0.2
-_RATE = 0.1  # The relative step of a tensor, times the number of layers.
+_FEATURES, _BLOCKS = 10.0, 0.4
+#: A tensor's relative step is this rate over the number of layers to this power.
+_RATE, _DEPTH_POWER, _LEAST_DEPTH = 0.25, 1.5, 4
 _LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller steps.
 _SMALLEST_BIAS = 0.02
 #: Of the time that is left, training takes this share; and at least this one of the whole limit.
@@ -79,7 +80,7 @@ def peak_rates(recipe: Recipe, student: Student, damage: float) -> dict[nn.Param
     if recipe.lr is not None:
         return dict.fromkeys(student.parameters(), recipe.lr)
     depth = sum(parameter.squeeze().ndim > 1 for parameter in student.parameters())
-    share = _RATE / max(depth, 2) * min(damage / _LARGE_DAMAGE, 1.0)
+    share = _RATE / max(depth, _LEAST_DEPTH) ** _DEPTH_POWER * min(damage / _LARGE_DAMAGE, 1.0)
     logarithms = {module.parameter for module in student.modules() if isinstance(module, Scale)}
 
     def size(parameter: nn.Parameter) -> float:

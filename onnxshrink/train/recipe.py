@@ -28,10 +28,13 @@ class Recipe(BaseModel):
         0.1, ge=0, le=1, description="The share of the hard labels in the loss, if there are any."
     )
     features: float | None = Field(
-        None, ge=0, description="The weight of inner features. By default 4 with few samples."
+        None, ge=0, description="The weight of inner features. By default 10 with few samples."
     )
     blocks: float | None = Field(
-        None, ge=0, le=1, description="The share of training that goes block by block."
+        None,
+        ge=0,
+        le=1,
+        description="The share trained block by block. By default 0.4 with few samples.",
     )
     augment: bool = Field(True, description="Mix float inputs, and crop and mirror images.")
     checkpoint: Path | None = Field(

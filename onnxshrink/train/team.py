@@ -40,6 +40,13 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def half_type(device: torch.device) -> torch.dtype | None:
+    """The type for mixed precision, which pays only on a GPU."""
+    if device.type != "cuda":
+        return None
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+
 def join(device: torch.device) -> None:
     """Meet the other processes, if there are any."""
     if device.type == "cuda":
@@ -80,10 +87,7 @@ def totals(*numbers: float) -> list[float]:
 
 def parallel(module: nn.Module) -> nn.Module:
     """The module with rank 0's parameters, and with gradients averaged over the processes."""
-    if not _together():
-        return module
-    # The branch of an If that is not taken leaves its weights unused.
-    return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+    return nn.parallel.DistributedDataParallel(module) if _together() else module
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from onnxshrink.train.plan import Plan
 _TICKS = 100
 #: The ticks after which the held-out loss is taken. It falls most at the end.
 _CHECKS = (15, 40, 65, 85, 100)
-_WARM_UP, _MOST_WARM_UP = 0.05, 20  # A share of the steps, and steps.
+_WARM_UP, _MOST_WARM_UP = 0.1, 30  # A share of the steps, and steps.
 #: The clock has no say in this first share of the time, so that a slow start changes nothing.
 _GRACE = 0.3
 _DIVERGED = 3.0  # Times the held-out loss at the start.
@@ -62,11 +62,10 @@ class Trainer:
         self._parameters, self._rates = list(rates), list(rates.values())
         groups = [{"params": [p], "weight_decay": weight_decay * (p.ndim > 1)} for p in rates]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
-        self._device = self._parameters[0].device.type
+        device = self._parameters[0].device
+        self._device = device.type
         # Half precision would blur the very rounding that a quantized student must learn.
-        mixed = self._device == "cuda" and not objective.student.quantized
-        brain = mixed and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._half = torch.bfloat16 if brain else torch.float16 if mixed else None
+        self._half = None if objective.student.quantized else team.half_type(device)
         self._scaler = torch.GradScaler(self._device, enabled=self._half is torch.float16)
         loss = self._held_out_loss()
         self._best, self._history = self._snapshot(), History(loss, loss)

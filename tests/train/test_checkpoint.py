@@ -1,0 +1,67 @@
+"""Stopping and resuming."""
+
+import signal
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+import onnxshrink
+from onnxshrink.train.trainer import Trainer
+from tests.helpers import shrink
+from tests.train.nets import classifier, samples
+
+
+def tune(path=None, data=None, **options):
+    step = onnxshrink.Finetune(checkpoint=path, **{"epochs": 2, **options})
+    return shrink(classifier(), ["svd:rank=4,quant:mode=static", step], data or samples()).model
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, crash):
+    whole, path, real, steps = tune(), tmp_path / "state.pt", Trainer._step, []
+
+    def step(self):
+        steps.append(self._history.step)
+        if len(steps) == 25:
+            if crash:
+                raise MemoryError
+            signal.raise_signal(signal.SIGINT)
+        real(self)
+
+    monkeypatch.setattr(Trainer, "_step", step)
+    with pytest.raises(MemoryError if crash else KeyboardInterrupt):
+        tune(path)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert tune(path) == whole
+    assert 0 < steps[25] < 25 if crash else steps[25] == 25
+    steps.clear()
+    assert tune(path, time="1h") == whole and not steps
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_checkpoint_of_another_run_is_refused(tmp_path):
+    path = tmp_path / "state.pt"
+    tune(path, epochs=1)
+    for change in ({"epochs": 2}, {"epochs": 1, "data": samples(seed=1)}):
+        with pytest.raises(onnxshrink.UsageError, match="another run"):
+            tune(path, **change)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"weights": torch.ones(1)}, "no checkpoint of onnxshrink"),
+        ({"format": "onnxshrink checkpoint", "version": 99}, "version 99"),
+        (ValueError("any pickled object"), "damaged or is no checkpoint"),
+    ],
+)
+def test_another_file_is_refused_and_kept(tmp_path, content, message):
+    path = tmp_path / "state.pt"
+    torch.save(content, path)
+    before = path.read_bytes()
+    with pytest.raises(onnxshrink.UsageError, match=message):
+        tune(path)
+    assert path.read_bytes() == before
