@@ -52,11 +52,11 @@ def main() -> None:
         models = [each.model for found in outcomes.values() for each in found.values()]
         times = time_models([workload.model, *models], load_inputs(workload.calib), HEADLINE, 8)
         for keep, found in outcomes.items():
-            cells = {
-                method: f"{times[workload.model] / times[each.model]:.2f}x / {each.quality.lost:z.2f}"
-                for method, each in found.items()
-            }
-            rows.append({"Workload": name, "Keep": str(keep)} | cells)
+            row = {"Workload": name, "Keep": str(keep)}
+            for method, each in found.items():
+                speed = times[workload.model] / times[each.model]
+                row[method] = f"{speed:.2f}x / {each.quality.lost:z.2f}"
+            rows.append(row)
     print("Speed against float / points lost:", table(rows), sep="\n\n")
 
 

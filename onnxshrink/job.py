@@ -19,14 +19,14 @@ from onnxshrink.gate import Gate
 from onnxshrink.graph import cost
 from onnxshrink.metrics.base import Metric, Pair
 from onnxshrink.metrics.choose import choose_metric
-from onnxshrink.metrics.custom import ScoreFunction
+from onnxshrink.metrics.custom import Custom, ScoreFunction
 from onnxshrink.progress import Track
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.settings import Settings
 
 #: Shares of the data that judge the result, and that steer searches. The rest is fitted on.
-JUDGE_SHARE, TUNE_SHARE = 0.2, 0.15
+JUDGE_SHARE, TUNE_SHARE = 0.2, 0.2
 # Work is counted in multiplies, not seconds, so that the same seed gives the same file.
 _HOLD_OUT_WORK, _HOLD_OUT_LEAST, _HOLD_OUT_MOST = 6e11, 64, 4096
 _SYNTHETIC_WORK, _SYNTHETIC_LEAST, _SYNTHETIC_MOST = 3e10, 8, 64
@@ -53,7 +53,7 @@ class Job:
     def afford(self, samples: Samples, work: float, least: int) -> Samples:
         """As many of the samples as ``work`` multiplies pay for, in batches of a good size."""
         count = max(least, int(work / (self.work * samples.fill())))
-        return _batched(samples.head(count).sorted_by_length(), self.work * samples.fill())
+        return _batched(samples.head(count), self.work)
 
     def blame_data(self) -> None:
         """Raise a ``DataError`` if the original itself fails on any sample."""
@@ -64,9 +64,8 @@ class Job:
 
 
 def _batched(samples: Samples, work: float) -> Samples:
-    return samples.batched(
-        min(int(_BATCH_WORK / work), _BATCH_MOST, len(samples) // _LEAST_BATCHES)
-    )
+    size = min(int(_BATCH_WORK / (work * samples.fill())), _BATCH_MOST)
+    return samples.sorted_by_length().batched(min(size, len(samples) // _LEAST_BATCHES))
 
 
 def _run_original(session: Session, feed: Feed, synthetic: bool) -> dict[str, Any]:
@@ -119,11 +118,11 @@ def prepare_job(
         noise = synthetic_samples(model, settings.input_shapes, 2 * count, settings.seed)
         fit, tune, judge = None, noise.head(count), noise.pick(range(count, 2 * count))
     else:
-        most = int(np.clip(_HOLD_OUT_WORK / work, _HOLD_OUT_LEAST, _HOLD_OUT_MOST))
-        fit, tune, judge = _share_out(given, held, most, limit is not None, settings.seed)
-    gates = (
-        Gate(model, chosen, _batched(replace(s, tokens=()), work), track) for s in (tune, judge)
-    )
+        fit, tune, judge = _share_out(given, held, work, limit is not None, settings.seed)
+    # The judge sees samples as they were given, and so does a function of the user's.
+    judge = replace(judge, tokens=())
+    tune = replace(tune, tokens=()) if isinstance(chosen, Custom) else tune
+    gates = (Gate(model, chosen, _batched(samples, work), track) for samples in (tune, judge))
     return Job(
         model, settings, track, deadline, feed, multiplies, work, chosen, reason, limit, fit, *gates
     )
@@ -186,16 +185,17 @@ def _tried_in_batches(samples: Samples, session: Session) -> Samples:
 
 
 def _share_out(
-    given: Samples | None, held: Samples | None, most: int, steer: bool, seed: int
+    given: Samples | None, held: Samples | None, work: float, steer: bool, seed: int
 ) -> tuple[Samples | None, Samples, Samples]:
     """The samples to fit on, to steer by, and to judge on."""
     rng = np.random.default_rng(seed)
 
-    def split(samples: Samples, count: int) -> tuple[Samples, Samples]:
+    def split(samples: Samples, count: int, fill: float = 1.0) -> tuple[Samples, Samples]:
         if len(samples) < 2:
             raise DataError(
                 "There are too few samples to hold some out. Give at least 3, and better a hundred."
             )
+        most = int(np.clip(_HOLD_OUT_WORK / (work * fill), _HOLD_OUT_LEAST, _HOLD_OUT_MOST))
         count = min(max(count, 1), most)
         return samples.head(count), samples.pick(range(count, len(samples)))
 
@@ -205,5 +205,5 @@ def _share_out(
     total, rest = len(given), given.pick(rng.permutation(len(given)))
     if held is None:
         held, rest = split(rest, round(JUDGE_SHARE * total))
-    tune, fit = split(rest, round(TUNE_SHARE * total))
+    tune, fit = split(rest, round(TUNE_SHARE * total), rest.fill())
     return fit if steer else rest, tune, held

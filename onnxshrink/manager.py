@@ -26,7 +26,7 @@ from onnxshrink.runtime.timing import latencies
 logger = logging.getLogger(__name__)
 
 _RETRIES = 2
-_RESERVE = 0.15  # The share of the limit that is kept for each later lossy pass.
+_RESERVE = 0.1  # The share of the limit that is kept for each later lossy pass.
 #: A result is slower than the original beyond doubt past this ratio and this many seconds.
 _SLOWER, _SLOWER_BY = 1.1, 20e-6
 

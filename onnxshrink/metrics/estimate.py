@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 from onnxshrink.arrays import Array
@@ -56,16 +57,23 @@ def _loss(before: Array, after: Array) -> float:
     slope = np.clip(margin @ after[:, 0] / (margin @ margin + 1e-30), 0.25, 4)
     errors = after / slope - before
 
-    rng = np.random.default_rng(0)
-    rows = np.arange(_DRAWS) * count // _DRAWS
     spread = min(margin.std(), np.subtract(*np.percentile(margin, [75, 25])) / 1.34)
     bandwidth = 0.9 * spread * count**-0.2  # Silverman's rule. Margins reflect at zero.
-    drawn = np.abs(margin[rows] + bandwidth * rng.standard_normal(_DRAWS))
+    # Evenly spaced quantiles, not random ones, whose noise would swell the standard error.
+    each = int(np.clip(_DRAWS // count, 1, 64))
+    drawn = np.abs(margin[:, None] + bandwidth * special.ndtri((np.arange(each) + 0.5) / each))
     window = min(2 * _NEIGHBOURS, count)
     first = (np.searchsorted(margin, drawn) - _NEIGHBOURS).clip(0, count - window)
-    lenders = first + rng.integers(window, size=_DRAWS)
+    reach = sliding_window_view(-errors.min(axis=1), window).max(axis=1)
+    at_risk = np.nonzero(drawn < reach[first])
 
-    leads = before[rows] + (drawn - margin[rows])[:, None]
-    leads, moved = (np.pad(a, ((0, 0), (1, 0))) for a in (leads, leads + errors[lenders]))
-    chances = special.softmax(-leads, axis=1)
-    return 100 * float(np.mean(chances[:, 0] - chances[np.arange(_DRAWS), moved.argmin(axis=1)]))
+    leads = before[at_risk[0]] + (drawn - margin[:, None])[at_risk][:, None]
+    leads, errors = (np.pad(a, ((0, 0), (1, 0))) for a in (leads, errors))
+    if not len(leads):
+        return 0.0
+    chances, rows = special.softmax(-leads, axis=1), np.arange(len(leads))
+    lost = 0.0
+    for lender in range(window):
+        answers = (leads + errors[first[at_risk] + lender]).argmin(axis=1)
+        lost += float((chances[:, 0] - chances[rows, answers]).sum())
+    return 100 * lost / (drawn.size * window)
