@@ -92,6 +92,7 @@ def optimize(
         lambda track: onnxshrink.optimize(model, passes, progress=track, **options),
         out,
         report,
+        [model],
         [data, eval_data],
     )
 
@@ -145,6 +146,7 @@ def distill(
         lambda track: onnxshrink.distill(teacher, student, progress=track, **options),
         out,
         report,
+        [teacher, student],
         [data, eval_data, checkpoint],
     )
 
@@ -172,7 +174,11 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _deliver(
-    work: Callable[[Track], Result], out: Path, report: Path | None, inputs: list[Path | None]
+    work: Callable[[Track], Result],
+    out: Path,
+    report: Path | None,
+    models: list[Path],
+    inputs: list[Path | None],
 ) -> None:
     """Do the work, then write and show the result; or, past the budget, its rejected sibling."""
     from onnxshrink.files import check_writable
@@ -180,10 +186,15 @@ def _deliver(
     from onnxshrink.report.record import check_report_path
 
     taken = [path.resolve() for path in inputs if path is not None]
+    taken += [Path(f"{model}.data").resolve() for model in models]
+    check_writable(out)
+    rejected = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
+    if rejected.resolve() in (model.resolve() for model in models):  # Only ``out`` may replace one.
+        raise UsageError(f"A rejected result would overwrite {rejected}. Pick another output name.")
     for path in filter(None, (out, report)):
         check_writable(path)
         if path.resolve() in taken:
-            raise UsageError(f"{path} is named twice, and would be overwritten. Pick another name.")
+            raise UsageError(f"{path} is in use, and would be overwritten. Pick another name.")
         taken.append(path.resolve())
     if report is not None:
         check_report_path(report)
@@ -192,8 +203,7 @@ def _deliver(
         try:
             result = work(track)
         except BudgetError as error:
-            result, rejection = error.result, error
-            out = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
+            result, rejection, out = error.result, error, rejected
     if rank() != 0:  # Under torchrun one process writes, and gives the exit code.
         return
     if report is not None:

@@ -29,9 +29,20 @@ _PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 1e12, 4, 256
 _ALLOWANCE = 0.1
 
 
+def _names(layer: Layer) -> tuple[str, ...]:
+    outputs = layer.node.outputs[0], layer.output
+    return layer.name, name_of(layer.weight), *map(name_of, outputs)
+
+
+def remember_names(model: ir.Model) -> None:
+    """Keep the names that users see in their file, which folding and splitting replace."""
+    for layer in find_layers(model):
+        layer.weight.meta["names"] = (*layer.weight.meta.get("names", ()), *_names(layer))
+
+
 def matches(pattern: str, layer: Layer) -> bool:
     """Whether an ``exclude`` pattern names the layer, its weight or its output."""
-    names = layer.name, name_of(layer.weight), name_of(layer.output)
+    names = *_names(layer), *layer.weight.meta.get("names", ())
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 

@@ -49,7 +49,7 @@ class Pass(BaseModel):
     name: ClassVar[str]
     stage: ClassVar[Stage]
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **options: Any) -> None:
         try:
             super().__init__(**options)
         except ValidationError as error:

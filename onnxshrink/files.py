@@ -10,9 +10,13 @@ from pathlib import Path
 
 from onnxshrink.errors import UsageError
 
+_LONGEST_NAME = 240  # Of the usual 255 bytes, this leaves room for suffixes.
+
 
 def check_writable(path: Path) -> None:
     """Refuse a destination that cannot be written, before any long work."""
+    if len(os.fsencode(path.name)) > _LONGEST_NAME:
+        raise UsageError(f"The name of {path} is too long. Pick a shorter one.")
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give the name of the file to write.")
     if not path.parent.is_dir():

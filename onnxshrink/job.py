@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Feed, Shapes
-from onnxshrink.data.samples import Samples
+from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import DataSource, load_samples
-from onnxshrink.data.synthetic import check_shapes, synthetic_samples
+from onnxshrink.data.synthetic import STYLES, Style, check_shapes, synthetic_samples
 from onnxshrink.errors import DataError, ModelError, UsageError
 from onnxshrink.gate import Gate
 from onnxshrink.graph import cost
 from onnxshrink.metrics.base import Metric, Pair
 from onnxshrink.metrics.choose import choose_metric
 from onnxshrink.metrics.custom import Custom, ScoreFunction
+from onnxshrink.metrics.top1 import Top1
 from onnxshrink.progress import Track
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.runtime.tryout import try_out
 from onnxshrink.settings import Settings
 
 #: Shares of the data that judge the result, and that steer searches. The rest is fitted on.
@@ -59,7 +63,7 @@ class Job:
         """Raise a ``DataError`` if the original itself fails on any sample."""
         session = Session(self.original)
         for samples in (self.judge.samples, self.tune.samples, self.fit):
-            for feed, _ in samples or ():
+            for feed, _, _ in samples or ():
                 _run_original(session, feed, self.judge.samples.synthetic)
 
 
@@ -76,7 +80,7 @@ def _run_original(session: Session, feed: Feed, synthetic: bool) -> dict[str, An
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items())
             raise DataError(
                 f"The model does not run on made-up inputs ({shapes}): {error} "
-                "Give real samples with --data, or the shapes with --input-shape."
+                "Check or give the shapes with --input-shape, or use real samples with --data."
             ) from error
         raise DataError(f"The model does not run on the data: {error} Check the data.") from error
 
@@ -97,17 +101,31 @@ def prepare_job(
         raise ModelError(f"onnxruntime cannot load the model: {error} Export it again.") from error
     inputs = inputs_of(model)
     check_shapes(inputs, settings.input_shapes)
-    given, held = (None if s is None else load_samples(s, inputs) for s in (data, eval_data))
+    given, held = (
+        None if source is None else try_out(load_samples(source, inputs), session)
+        for source in (data, eval_data)
+    )
     real = held or given
-    shown = real or synthetic_samples(model, settings.input_shapes, 1, settings.seed)
-    outputs = _run_original(session, shown.first.feed, shown.synthetic)
-    chosen, reason = choose_metric(metric, model, shown, outputs)
-    if not shown.synthetic:  # Finds labels that do not fit, and a faulty function, early.
-        _check_metric(chosen, shown, outputs)
+    make_up = partial(synthetic_samples, model, settings.input_shapes, seed=settings.seed)
+    style = STYLES[0] if real else _working_style(make_up, session)
+    if style is None and settings.max_drop != "off":
+        raise DataError(
+            "On made-up inputs the model's outputs are NaN or never change, so no result could be "
+            "checked. Give real samples with --data."
+        )
+    style = style or STYLES[0]
+    shown = real or make_up(1, style=style)
+    run = partial(_run_original, session, synthetic=shown.synthetic)
+    feed = shown.first.feed
+    outputs = run(feed)
+    chosen, reason = choose_metric(metric, model, shown, run)
+    if isinstance(chosen, Top1):  # Finds labels that do not fit before any long work.
+        chosen.judge([Pair(shown.first, outputs, outputs)])
     limit = _limit(settings, chosen)
-    feed = _timing_feed(model, session, shown, settings)
-    given, held = (s and _tried_in_batches(s, session) for s in (given, held))
-    del session
+    if real and settings.input_shapes:
+        feed = make_up(1, style=style, like=feed).first.feed
+        _run_original(session, feed, synthetic=True)
+    del run, session
     shapes = observe_shapes(model, feed)
     multiplies = cost.multiplies(model, shapes)
     work = _work(
@@ -115,7 +133,7 @@ def prepare_job(
     )
     if real is None:
         count = int(np.clip(_SYNTHETIC_WORK / work, _SYNTHETIC_LEAST, _SYNTHETIC_MOST))
-        noise = synthetic_samples(model, settings.input_shapes, 2 * count, settings.seed)
+        noise = make_up(2 * count, style=style)
         fit, tune, judge = None, noise.head(count), noise.pick(range(count, 2 * count))
     else:
         fit, tune, judge = _share_out(given, held, work, limit is not None, settings.seed)
@@ -128,9 +146,16 @@ def prepare_job(
     )
 
 
-def _check_metric(metric: Metric, samples: Samples, outputs: dict[str, Any]) -> None:
-    if metric.default_limit is not None:
-        metric.judge([Pair(samples.first, outputs, outputs)])
+def _working_style(make_up: Callable[..., Samples], session: Session) -> Style | None:
+    """Made-up inputs that reach the outputs: a Log gives NaN, and a mask can hide everything."""
+    for style in STYLES:
+        feeds = [batch.feed for batch in make_up(2, style=style)]
+        runs = [_run_original(session, feed, synthetic=True) for feed in feeds]
+        pairs = list(Pair(Batch({}), *runs).tensors())
+        finite = not any(a.dtype.kind == "f" and np.isnan(a).any() for _, a, _ in pairs)
+        if finite and any(not np.array_equal(a, b) for _, a, b in pairs):
+            return style
+    return None
 
 
 def _limit(settings: Settings, metric: Metric) -> float | None:
@@ -140,14 +165,6 @@ def _limit(settings: Settings, metric: Metric) -> float | None:
     if limit is None:
         raise UsageError("Your own metric has no default limit. Give one with --max-drop.")
     return limit
-
-
-def _timing_feed(model: ir.Model, session: Session, samples: Samples, settings: Settings) -> Feed:
-    if samples.synthetic or not settings.input_shapes:
-        return samples.first.feed
-    feed = synthetic_samples(model, settings.input_shapes, 1, settings.seed).first.feed
-    _run_original(session, feed, synthetic=True)
-    return feed
 
 
 def _work(model: ir.Model, shapes: Shapes) -> float:
@@ -161,29 +178,6 @@ def _work(model: ir.Model, shapes: Shapes) -> float:
     return max(cost.multiplies(model, shapes) + inner, _WORK_PER_ELEMENT * moved, 1)
 
 
-def _tried_in_batches(samples: Samples, session: Session) -> Samples:
-    """Keep batching, and the trimming of padding, only if the model really allows them."""
-    two = samples.head(2).batched(2)
-    try:
-        whole = session.run(two.batch(0).feed)
-    except RunError:
-        return replace(samples, stackable=False)
-    trimmed = two.trimmed()
-    if not trimmed.tokens:
-        return samples
-    try:
-        short = session.run(trimmed.batch(0).feed)
-    except RunError:
-        return samples
-    same = all(
-        isinstance(part, np.ndarray)
-        and part.dtype.kind in "fiub"
-        and np.allclose(whole[name][tuple(map(slice, part.shape))], part, rtol=1e-3, atol=1e-3)
-        for name, part in short.items()
-    )
-    return replace(samples, tokens=trimmed.tokens) if same else samples
-
-
 def _share_out(
     given: Samples | None, held: Samples | None, work: float, steer: bool, seed: int
 ) -> tuple[Samples | None, Samples, Samples]:
@@ -193,7 +187,8 @@ def _share_out(
     def split(samples: Samples, count: int, fill: float = 1.0) -> tuple[Samples, Samples]:
         if len(samples) < 2:
             raise DataError(
-                "There are too few samples to hold some out. Give at least 3, and better a hundred."
+                "There are too few samples to hold some out. Give at least 3, and better a "
+                "hundred. Where the model's batch is fixed, each full batch counts as one."
             )
         most = int(np.clip(_HOLD_OUT_WORK / (work * fill), _HOLD_OUT_LEAST, _HOLD_OUT_MOST))
         count = min(max(count, 1), most)

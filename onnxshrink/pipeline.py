@@ -49,7 +49,7 @@ def _parse(text: str) -> Pass:
 def build_pipeline(spec: PassSpec) -> list[Pass]:
     """The passes to run, led by ``clean``. An order that cannot work is refused."""
     passes: list[Pass] = []
-    for item in [spec] if isinstance(spec, str | Pass) else spec:
+    for item in [spec] if isinstance(spec, str | Pass) or not isinstance(spec, Iterable) else spec:
         if isinstance(item, Pass):
             passes.append(item)
         elif isinstance(item, str):

@@ -260,3 +260,59 @@ def encoder():
     shown = b.op("Unsqueeze", b.op("Cast", mask, to=TensorProto.FLOAT), b.ints(2))
     b.op("Mul", hidden, shown, out="y")
     return b.finish(y=("N", "T", 128))
+
+
+@kind
+def weight_norm_and_adapter():
+    b = Builder(26)
+    direction = b.const(b.matrix(128, 256))
+    normed = b.op("Div", direction, b.op("ReduceL2", direction, axes=[0]))
+    update = b.op("MatMul", b.const(b.noise(256, 4)), b.const(b.noise(4, 64)))
+    hidden = b.op("Relu", b.op("MatMul", b.input(128), normed))
+    b.op("MatMul", hidden, b.op("Add", b.const(b.matrix(256, 64)), update), out="y")
+    return b.finish(y=("N", 64))
+
+
+@kind
+def weight_stored_as_bfloat16():
+    b = Builder(27)
+    stored = b.const(b.matrix(256, 256), helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
+    b.op("MatMul", b.input(256), b.op("Cast", stored, to=TensorProto.FLOAT), out="y")
+    return b.finish(y=("N", 256))
+
+
+@kind
+def stale_annotations():
+    """The batch was made dynamic by editing only the inputs and outputs."""
+    b = Builder(28)
+    b.mlp(b.input(128))
+    model, feeds = b.finish(y=("N", 64))
+    model.graph.value_info.extend(info(node.output[0], (1, 256)) for node in b.nodes[:2])
+    return model, feeds
+
+
+@kind
+def outputs_that_repeat_an_input_or_each_other():
+    b = Builder(29)
+    b.mlp(b.input(128))
+    model, feeds = b.finish(y=("N", 64), x=("N", 128))
+    model.graph.output.append(model.graph.output[0])
+    return model, feeds
+
+
+@kind
+def dilated_average_pools():
+    b = Builder(30)
+    x = b.input(64, 12, 12)
+    for dilation in (1, 2):
+        x = b.op("AveragePool", b.conv(x, 64, 64), kernel_shape=[2, 2], dilations=[dilation] * 2)
+    b.conv(x, 64, 64, out="y")
+    return b.finish(opset=19, ir_version=9, y=("N", 64, 9, 9))
+
+
+@kind
+def softmax_of_a_constant_before_opset_13():
+    b = Builder(31)
+    gains = b.op("Reshape", b.op("Softmax", b.const(b.noise(2, 4, 8, scale=1.0))), b.ints(64))
+    b.op("Mul", b.mlp(b.input(128), "hidden"), gains, out="y")
+    return b.finish(opset=11, y=("N", 64))

@@ -83,6 +83,12 @@ def test_a_result_that_measures_slower_goes_back_to_float_kernels(monkeypatch):
     assert result.model.ByteSize() < 0.3 * model.ByteSize()
 
 
+def test_exclude_takes_names_that_cleaning_removes():
+    model, feeds = KINDS["residual_net"]()
+    record = shrink(model, "quant", feeds, exclude="Conv_3_out").report.passes[1]
+    assert record.untouched["Conv_3"] == "excluded"
+
+
 def test_auto_takes_top1_only_on_evidence():
     model, feeds = CASES["odd_sizes"]()
     labels = run(model, feeds)[0].argmax(axis=1)

@@ -73,6 +73,11 @@ def test_a_missed_budget_exits_3_and_keeps_the_old_output(call, tmp_path):
     onnx.checker.check_model("out.rejected.onnx")
 
 
+def test_a_rejected_result_never_replaces_the_input(call):
+    os.rename("in.onnx", "out.rejected.onnx")
+    assert call("optimize", "out.rejected.onnx", "out.onnx", "--passes", "svd:rank=2")[0] == 2
+
+
 def without_its_weights(path):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
     (path.parent / "weights").unlink()
@@ -118,6 +123,10 @@ def test_a_bad_model_exits_2(call, tmp_path, spoil, words):
         (["nowhere/out.onnx"], "does not exist"),
         (["."], "is a folder"),
         (["data.npz", "--data", "data.npz"], "overwritten"),
+        (["in.onnx.data"], "overwritten"),
+        (["x" * 300], "too long"),
+        (["out.onnx", "--passes", "svd:self=1"], "no option 'self'"),
+        (["out.onnx", "--input-shape", "x:99999999999,128"], "smaller"),
         (["out.onnx", "--report", "report.txt"], ".json or .html"),
         (["out.onnx", "--input-shape", "1,128"], "name:1,3,224,224"),
         (["out.onnx", "--max-drop", "none"], "max-drop"),

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxshrink.arrays import Array, Feed
 
 
-def token_mask(feed: Feed) -> Array | None:
-    """The feed's ``(batch, tokens)`` input of ones and zeros with ``mask`` in its name."""
-    for name, array in feed.items():
-        if "mask" in name.lower() and array.ndim == 2 and ((array == 0) | (array == 1)).all():
-            return array.astype(bool)
-    return None
+class Padding(NamedTuple):
+    """The input that marks padded tokens, and its value at the real ones."""
+
+    name: str
+    real: bool
+
+    def mask(self, feed: Feed) -> Array:
+        """``(batch, tokens)``: True at real tokens."""
+        found: Array = (feed[self.name] != 0) == self.real
+        return found
+
+
+def mask_names(feed: Feed) -> list[str]:
+    """The inputs that look like padding masks: matrices of ones and zeros, named as masks."""
+    return [
+        name
+        for name, array in feed.items()
+        if "mask" in name.lower() and array.ndim == 2 and ((array == 0) | (array == 1)).all()
+    ]
 
 
 def real_rows(mask: Array | None, shape: tuple[int, ...]) -> Array | None:

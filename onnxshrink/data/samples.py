@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxshrink.arrays import Array, Feed
-from onnxshrink.data.padding import token_mask
+from onnxshrink.data.padding import Padding
 from onnxshrink.data.spool import Spool
 
 _GLANCE = 64
@@ -18,6 +18,7 @@ _GLANCE = 64
 class Batch(NamedTuple):
     feed: Feed
     labels: Array | None = None
+    mask: Array | None = None  #: ``(batch, tokens)``: True at real tokens, if some are padding.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Samples:
     stackable: bool = False
     batch_size: int = 1
     synthetic: bool = False
+    padding: Padding | None = None
     #: Inputs that run over padded tokens. Each batch cuts them after its last real token.
     tokens: tuple[str, ...] = ()
 
@@ -51,16 +53,9 @@ class Samples:
         """The same samples in batches of up to ``size`` records."""
         return replace(self, batch_size=max(size, 1) if self.stackable else 1)
 
-    def trimmed(self) -> Samples:
-        """The same samples without trailing padding, which only costs time."""
-        feed = self.first.feed
-        if (mask := token_mask(feed)) is None:
-            return self
-        return replace(self, tokens=tuple(n for n, a in feed.items() if a.shape[:2] == mask.shape))
-
     def _masks(self) -> Iterator[Array]:
-        masks = (token_mask(self.records[index].feed) for index in self.indices)
-        return (np.ones((1, 1), bool) if mask is None else mask for mask in masks)
+        assert self.padding is not None
+        return (self.padding.mask(self.records[index].feed) for index in self.indices)
 
     def fill(self) -> float:
         """About the share of the tokens that trimming leaves."""
@@ -80,17 +75,19 @@ class Samples:
     def batch(self, index: int) -> Batch:
         start = index * self.batch_size
         records = [self.records[i] for i in self.indices[start : start + self.batch_size]]
-        feed, labels = records[0]
+        feed, labels, _ = records[0]
         if len(records) > 1:
             feed = {name: np.concatenate([r.feed[name] for r in records]) for name in feed}
             known = [record.labels for record in records if record.labels is not None]
             labels = np.concatenate(known) if known else None
-        if self.tokens and (mask := token_mask(feed)) is not None:
+        mask = None if self.padding is None else self.padding.mask(feed)
+        if self.tokens and mask is not None:
             length = _real_length(mask)
             feed |= {name: np.ascontiguousarray(feed[name][:, :length]) for name in self.tokens}
             if labels is not None and labels.shape[:2] == mask.shape:
                 labels = labels[:, :length]
-        return Batch(feed, labels)
+            mask = mask[:, :length]
+        return Batch(feed, labels, mask)
 
     def __iter__(self) -> Iterator[Batch]:
         return (self.batch(index) for index in range(self.batch_count))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,8 +19,6 @@ from onnxshrink.errors import DataError
 #: A path; arrays by input name, or one array, with samples along axis 0; or an iterable of feeds.
 DataSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Array | Iterable[Any]
 
-_FEW_FEEDS = 16  # With fewer, too little could be held out, so batches are taken apart.
-
 
 def load_samples(source: DataSource, inputs: list[Input]) -> Samples:
     """Read and check all of ``source`` once."""
@@ -29,7 +26,7 @@ def load_samples(source: DataSource, inputs: list[Input]) -> Samples:
     if isinstance(source, str | os.PathLike):
         label, path = str(source), Path(source)
         if path.is_dir():
-            samples = _from_feeds(_folder(path, inputs), inputs)
+            samples = _from_feeds(_folder(path, inputs))
         else:
             with open_npz(path) as columns:
                 samples = _from_stacked(columns, inputs, label)
@@ -40,7 +37,7 @@ def load_samples(source: DataSource, inputs: list[Input]) -> Samples:
             _record(_named(item, inputs), inputs, f"batch {index} of the data")
             for index, item in enumerate(source)
         )
-        samples = _from_feeds(feeds, inputs)
+        samples = _from_feeds(feeds)
     else:
         raise DataError(f"Data is a path, arrays or batches, not a {type(source).__name__}.")
     if not len(samples):
@@ -113,29 +110,28 @@ def _from_stacked(
     return Samples(records, range(len(records)), stackable=_fixed_batch(inputs) is None)
 
 
-def _from_feeds(feeds: Iterable[Batch], inputs: list[Input]) -> Samples:
+def _from_feeds(feeds: Iterable[Batch]) -> Samples:
     records: Spool[Batch] = Spool()
-    layouts, labelled, batched = set(), set(), _fixed_batch(inputs) is None
+    labelled = set()
     for record in feeds:
         records.append(record)
-        arrays = _arrays(record).values()
-        layouts.add(tuple(array.shape[1:] for array in arrays))
         labelled.add(record.labels is not None)
-        batched &= all(a.ndim for a in arrays) and len({a.shape[:1] for a in arrays}) == 1
     if len(labelled) > 1:
         raise DataError("Only some of the feeds have labels. Give labels for all or for none.")
-    # Axis 0 is surely the batch if the model calls it so, or if feeds differ in nothing else.
-    if batched and len(layouts) == 1 and (len(records) < _FEW_FEEDS or _names_batch(inputs)):
-        parts = (_slices(_arrays(record), inputs, "the data") for record in records)
-        singles = Spool(itertools.chain.from_iterable(parts))
-        return Samples(singles, range(len(singles)), stackable=True)
     return Samples(records, range(len(records)))
 
 
-def _arrays(record: Batch) -> dict[str, Array]:
-    return record.feed if record.labels is None else {**record.feed, LABELS: record.labels}
-
-
-def _names_batch(inputs: list[Input]) -> bool:
-    leading = [str(spec.dims[0]).lower() if spec.dims else "" for spec in inputs]
-    return all(name in ("n", "b") or "batch" in name for name in leading)
+def taken_apart(samples: Samples) -> Samples | None:
+    """The rows of complete feeds as samples, if the feeds differ only in their number of rows."""
+    singles: Spool[Batch] = Spool()
+    layouts = set()
+    for feed, labels, _ in samples:
+        arrays = [*feed.values(), *([] if labels is None else [labels])]
+        layouts.add(tuple(array.shape[1:] for array in arrays))
+        counts = {array.shape[:1] for array in arrays}
+        if len(layouts) > 1 or len(counts) != 1 or () in counts:
+            return None
+        for rows in (slice(row, row + 1) for row in range(len(arrays[0]))):
+            part = {name: array[rows] for name, array in feed.items()}
+            singles.append(Batch(part, None if labels is None else labels[rows]))
+    return Samples(singles, range(len(singles)), stackable=True)

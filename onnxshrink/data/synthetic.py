@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Shapes
+from onnxshrink.arrays import Array, Feed, Shapes
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import Input, inputs_of
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import UsageError
 
 _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 64, 224, 3
+_MOST_ELEMENTS = 2**31
 _RESHAPERS = ("Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose")
 
 
@@ -22,19 +26,34 @@ def check_shapes(inputs: list[Input], shapes: Shapes) -> None:
             raise UsageError(
                 f"The input shape names {name!r}, but the inputs are {', '.join(map(repr, specs))}."
             )
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise UsageError(f"The shape {list(shape)} has over 2^31 elements. Give a smaller one.")
         if not specs[name].fits(shape):
             raise UsageError(
                 f"The shape {list(shape)} does not fit {name!r}, which is {specs[name].describe()}."
             )
 
 
-def synthetic_samples(model: ir.Model, shapes: Shapes, count: int, seed: int) -> Samples:
-    """Seeded noise, valid indices, and masks that hide nothing."""
+class Style(NamedTuple):
+    """What the made-up values look like. Not every model works on every style."""
+
+    positive: bool  #: Floats between 0 and 1, not normal ones.
+    mask: int  #: The value of masks.
+
+
+STYLES = tuple(Style(positive, mask) for positive in (False, True) for mask in (1, 0))
+
+
+def synthetic_samples(
+    model: ir.Model, shapes: Shapes, count: int, seed: int, style: Style, like: Feed | None = None
+) -> Samples:
+    """Seeded noise and valid indices. Sizes that ``shapes`` leaves open are those of ``like``."""
     inputs = inputs_of(model)
     sizes = {
         dim: size
+        for known in ({name: array.shape for name, array in (like or {}).items()}, shapes)
         for spec in inputs
-        for dim, size in zip(spec.dims or (), shapes.get(spec.name, ()), strict=False)
+        for dim, size in zip(spec.dims or (), known.get(spec.name, ()), strict=False)
         if isinstance(dim, str) and dim != "?"
     }
     rng = np.random.default_rng(seed)
@@ -44,7 +63,7 @@ def synthetic_samples(model: ir.Model, shapes: Shapes, count: int, seed: int) ->
         for spec in inputs
     ]
     records = Spool(
-        Batch({spec.name: _fill(spec, shape, rows, rng) for spec, shape, rows in plans})
+        Batch({spec.name: _fill(spec, shape, rows, style, rng) for spec, shape, rows in plans})
         for _ in range(count)
     )
     return Samples(records, range(count), synthetic=True)
@@ -78,14 +97,16 @@ def _table_rows(value: ir.Value) -> int | None:
     return min((length for length in lengths if isinstance(length, int)), default=None)
 
 
-def _fill(spec: Input, shape: tuple[int, ...], rows: int | None, rng: np.random.Generator) -> Array:
+def _fill(
+    spec: Input, shape: tuple[int, ...], rows: int | None, style: Style, rng: np.random.Generator
+) -> Array:
     values: Array
     if "mask" in spec.name.lower() or spec.dtype.kind == "b":
-        values = np.ones(shape)
+        values = np.full(shape, style.mask)
     elif spec.dtype.kind == "O":
         values = np.full(shape, "")
     elif spec.dtype.kind not in "iu":
-        values = rng.standard_normal(shape)
+        values = rng.random(shape) if style.positive else rng.standard_normal(shape)
     elif rows is not None or spec.dtype == np.uint8:
         values = rng.integers(rows or 256, size=shape)
     else:

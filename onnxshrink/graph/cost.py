@@ -73,7 +73,7 @@ def weighted_products(model: ir.Model) -> int:
         if is_op(node, "MatMul", "Gemm", "Conv") and restored:
             return True
         return node.op_type in INTEGER_KERNELS or (
-            bool(layers_of(node)) and node.op_type != "Gather"
+            bool(layers_of(node)) and "Gather" not in node.op_type
         )
 
     return sum(map(counts, model.graph.all_nodes()))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import onnx_ir as ir
 
 
@@ -15,12 +17,15 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
         for node in original.graph
         for value in node.outputs
     )
+    given = {node.name for node in original.graph.all_nodes()}
     for graph in model.graphs():
         for value in graph.initializers.values():
             if not (value.is_graph_input() or value.is_graph_output()):
                 value.type = value.shape = None  # Its tensor says as much.
         for node in graph:
             node.metadata_props.clear()  # Exporters' stack traces.
+            if node.name not in given and re.fullmatch(r"[A-Za-z]+(_\d+)?", node.name or ""):
+                node.name = None  # Made up, and it only takes space.
             for value in node.outputs:
                 value.metadata_props.clear()
                 if not annotated and not value.is_graph_output():

@@ -53,9 +53,16 @@ def _deserialize(proto: onnx.ModelProto, label: str, folder: Path | None) -> ir.
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()  # onnxruntime takes nodes in any order.
     except (ir.serde.SerdeError, ValueError) as error:
+        if isinstance(_root_cause(error), NotImplementedError):
+            raise ModelError(
+                f"{label} uses a type that onnxshrink does not read: {_root_cause(error)}. Export "
+                "it with dense tensors only; for scikit-learn, with zipmap=False."
+            ) from error
         raise ModelError(
             f"{label} is no valid ONNX model: {_root_cause(error)}. Export it again."
         ) from error
+    if "ai.onnx" in model.opset_imports:  # Another spelling of the standard domain.
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             _attach(tensor, label, folder)

@@ -27,7 +27,7 @@ from onnxshrink.graph.edit import (
 )
 from onnxshrink.graph.layout import Layout
 
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _BIAS_SLOT = 2  # Of Conv, ConvTranspose and Gemm alike.
 
 
@@ -164,7 +164,7 @@ def _weight_slots(node: ir.Node) -> tuple[int, ...]:
         return (0, 1) if len(node.inputs) > 1 else ()
     if is_op(node, "LSTM", "GRU", "RNN"):
         return (1, 2)
-    if is_op(node, "Gather"):
+    if is_op(node, "Gather", "GatherND"):
         return (0,)
     if is_op(node, "Conv", "ConvTranspose"):
         return (1,)
@@ -220,7 +220,7 @@ def _describe(node: ir.Node, slot: int, shape: list[int]) -> tuple[Kind, tuple[i
     if is_op(node, "Gather"):
         axis = attributes.get_int("axis", 0) % rank
         return Kind.EMBEDDING if (rank, axis) == (2, 0) else Kind.OTHER, led_by(axis), 1
-    if node.op_type in ("Conv", "FusedConv"):
+    if node.op_type in ("Conv", "FusedConv", "GatherND"):
         return Kind.OTHER, led_by(0), 1
     if is_op(node, "ConvTranspose"):
         return Kind.OTHER, led_by(1 if shape[1] > 1 else 0), 1

@@ -144,10 +144,16 @@ def _shield(editor: Editor, layer: Layer) -> None:
         layer.node.replace_input_with(0, editor.op(layer.node, "Sum", layer.input))
 
 
+def is_dilated_average(node: ir.Node) -> bool:
+    """The integer kernel of AveragePool refuses the attribute."""
+    return is_op(node, "AveragePool") and "dilations" in node.attributes
+
+
 def _shield_pools(editor: Editor) -> None:
-    """Keep a float MaxPool in float. onnxruntime would move it onto a very slow uint8 kernel."""
+    """Keep float pools in float. onnxruntime would pick a very slow uint8 kernel, or fail."""
     for node in list(editor.model.graph):
-        if is_op(node, "MaxPool") and not fake.is_simulated(required(node, 0).producer()):
+        in_float = is_op(node, "MaxPool") and not fake.is_simulated(required(node, 0).producer())
+        if in_float or is_dilated_average(node):
             for reader in node.outputs[0].consumers():
                 if fake.is_simulated(reader):
                     reader.replace_input_with(0, editor.op(reader, "Sum", node.outputs[0]))

@@ -24,7 +24,7 @@ class Pair(NamedTuple):
     actual: dict[str, Any]
 
     def tensors(self) -> Iterator[tuple[str, Array, Array]]:
-        """Each output as arrays. Sequences, and the maps of classifiers, are laid flat."""
+        """Each output as arrays. Sequences are laid flat."""
         for name, expected in self.expected.items():
             yield name, _as_array(expected), _as_array(self.actual[name])
 
@@ -32,8 +32,6 @@ class Pair(NamedTuple):
 def _as_array(output: Any) -> Array:
     if isinstance(output, np.ndarray):
         return output
-    if output and isinstance(output[0], dict):
-        return np.array([list(row.values()) for row in output])
     return np.concatenate([np.ravel(item) for item in output]) if output else np.zeros(0)
 
 

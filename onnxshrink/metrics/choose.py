@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Samples
-from onnxshrink.errors import UsageError
+from onnxshrink.errors import DataError, UsageError
 from onnxshrink.graph.edit import is_op, name_of, required
-from onnxshrink.metrics.base import Metric
+from onnxshrink.metrics.base import Metric, Pair
 from onnxshrink.metrics.cosine import Cosine
 from onnxshrink.metrics.custom import Custom, ScoreFunction
 from onnxshrink.metrics.error import Error
@@ -18,12 +20,15 @@ from onnxshrink.metrics.perplexity import Perplexity
 from onnxshrink.metrics.top1 import Top1
 
 NAMES = ("auto", "top1", "cosine", "error", "perplexity")
+Run: TypeAlias = Callable[[Feed], dict[str, Any]]
+
+_GLANCE, _ABOVE_CHANCE = 64, 0.2
 
 
 def choose_metric(
-    request: str | ScoreFunction, model: ir.Model, samples: Samples, outputs: dict[str, Any]
+    request: str | ScoreFunction, model: ir.Model, samples: Samples, run: Run
 ) -> tuple[Metric, str]:
-    """The metric, and why. ``outputs`` are the model's for the first sample."""
+    """The metric, and why. ``run`` runs the original."""
     if isinstance(request, str) and request not in NAMES and ".py:" not in request:
         raise UsageError(f"Unknown metric {request!r}. Use {', '.join(NAMES)} or FILE.py:FUNC.")
     if samples.synthetic:
@@ -36,38 +41,50 @@ def choose_metric(
         return Custom.from_file(request), "as asked"
     if request in ("cosine", "error"):
         return Cosine() if request == "cosine" else Error(), "as asked"
-    floats = [
-        value
+    outputs = run(samples.first.feed)
+    floats = {n: a for n, a in outputs.items() if isinstance(a, np.ndarray) and a.dtype.kind == "f"}
+    hints = {
+        name_of(value): hint
         for value in model.graph.outputs
-        if isinstance(found := outputs[name_of(value)], np.ndarray) and found.dtype.kind == "f"
-    ]
-    hints = {name_of(value): hint for value in floats if (hint := _hint(value))}
-    scores = next(iter(hints), name_of(floats[0]) if floats else None)
-    if request == "auto":
-        return _automatic(scores, hints, floats, samples, outputs)
+        if name_of(value) in floats and (hint := _hint(value))
+    }
+    scores = next(iter(hints or floats), None)
+    if request == "auto" and scores is None:
+        return Error(), "the model has no float output"
+    if request == "auto" and scores is not None:
+        return _automatic(scores, hints, floats, samples, run)
     if scores is None:
         raise UsageError(f"The metric {request} needs a float output. Use the metric error.")
     return Top1(scores) if request == "top1" else Perplexity(scores), f"as asked, on {scores}"
 
 
 def _automatic(
-    scores: str | None,
-    hints: dict[str, str],
-    floats: list[ir.Value],
-    samples: Samples,
-    outputs: dict[str, Any],
+    scores: str, hints: dict[str, str], floats: dict[str, Array], samples: Samples, run: Run
 ) -> tuple[Metric, str]:
-    shape: tuple[int, ...] = () if scores is None else outputs[scores].shape
-    labels = samples.first.labels
-    if scores is not None and len(shape) in (2, 3):
-        if labels is not None and labels.dtype.kind in "iub":
-            return Top1(scores), f"the data has labels, taken for the output {scores}"
-        # Other outputs would go unjudged, unless they are the same scores before a Softmax.
-        if scores in hints and shape[-1] > 1:
-            if len(hints) == len(floats) and all(outputs[n].shape == shape for n in hints):
-                return Top1(scores), hints[scores]
-            return Error(), "the model has outputs besides its class scores"
+    shape = floats[scores].shape
+    # Other outputs would go unjudged, unless they are the same scores before a Softmax.
+    if len(floats) > 1 and any(n not in hints or a.shape != shape for n, a in floats.items()):
+        return Error(), "the model has several outputs"
+    if len(shape) in (2, 3):
+        if scores in hints and (shape[-1] > 1 or samples.first.labels is not None):
+            return Top1(scores), hints[scores]
+        if _predicts_labels(scores, samples, run):
+            return Top1(scores), f"the output {scores} predicts the labels"
     return Error(), "nothing marks the model as a classifier"
+
+
+def _predicts_labels(scores: str, samples: Samples, run: Run) -> bool:
+    """Labels may be left over from another task, or be targets of a regression."""
+    if samples.first.labels is None:
+        return False
+    spread = samples.pick(range(0, len(samples), -(-len(samples) // _GLANCE)))
+    pairs = [Pair(batch, found := run(batch.feed), found) for batch in spread]
+    try:
+        accuracy = Top1(scores).judge(pairs).before or 0.0
+    except DataError:
+        return False
+    chance = 100 / max(pairs[0].expected[scores].shape[-1], 2)
+    return bool(accuracy > chance + _ABOVE_CHANCE * (100 - chance))
 
 
 def _hint(output: ir.Value) -> str | None:

@@ -27,8 +27,8 @@ def as_logits(expected: Array, actual: Array) -> tuple[Array, Array]:
 
 def class_labels(labels: Array, shape: tuple[int, ...]) -> Array:
     """One class index per row of logits of this shape."""
-    if labels.shape == shape and shape[-1] > 1:  # One-hot.
-        labels = labels.argmax(axis=-1)
+    if labels.shape == shape and shape[-1] > 1 and (np.count_nonzero(labels, -1) == 1).all():
+        labels = labels.argmax(axis=-1)  # They were one-hot.
     if labels.dtype.kind not in "iubf" or labels.size * shape[-1] != np.prod(shape):
         raise DataError(
             f"The labels have the shape {list(labels.shape)} and the type {labels.dtype}, but the "

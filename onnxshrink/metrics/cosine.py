@@ -8,7 +8,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import token_mask
 from onnxshrink.errors import UsageError
 from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, standard_error
 
@@ -21,7 +20,7 @@ class Cosine(Metric):
     def judge(self, pairs: Iterable[Pair]) -> Score:
         cosines: defaultdict[str, list[Array]] = defaultdict(list)
         for pair in pairs:
-            mask = token_mask(pair.batch.feed)
+            mask = pair.batch.mask
             for name, expected, actual in pair.tensors():
                 if expected.shape != actual.shape:
                     return BROKEN

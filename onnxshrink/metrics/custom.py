@@ -42,7 +42,7 @@ class Custom(Metric):
 
     def judge(self, pairs: Iterable[Pair]) -> Score:
         batches, expected, actual = zip(*pairs, strict=True)
-        data = [feed if labels is None else {**feed, LABELS: labels} for feed, labels in batches]
+        data = [b.feed if b.labels is None else {**b.feed, LABELS: b.labels} for b in batches]
 
         def scores(chosen: Sequence[int]) -> list[float]:
             return [
@@ -63,7 +63,7 @@ class Custom(Metric):
         except Exception as error:
             raise UsageError(
                 f"The metric {self.name} failed: {error!r}. It must take (outputs, data), two "
-                "dicts of arrays, and return a number."
+                "dicts of arrays, and return a number. If it reads labels, all samples need them."
             ) from error
 
 

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import real_rows, token_mask
+from onnxshrink.data.padding import real_rows
 from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
 
 _GAP = 6.0  # Columns are judged apart where their sizes jump by this factor.
 _DENSE = 0.25  # A column that is zero more often says too little about its size.
-_MASKED = 1e30
+_MASKED, _FILL = 1e30, -5e3
 _PARTS = 16
 _COUNT, _NONZERO, _SUM, _SQUARES, _ERROR = range(5)
 
@@ -34,7 +34,7 @@ class Error(Metric):
         outputs: defaultdict[str, _Output] = defaultdict(_Output)
         count = 0
         for count, pair in enumerate(pairs, 1):
-            mask = token_mask(pair.batch.feed)
+            mask = pair.batch.mask
             for name, expected, actual in pair.tensors():
                 if expected.shape != actual.shape:
                     return BROKEN
@@ -46,9 +46,19 @@ class Error(Metric):
         groups = [group for output in outputs.values() for group in output.groups()]
 
         def worst(parts: Sequence[int]) -> float:
-            return max((_percent(group[list(parts)].sum(axis=0)) for group in groups), default=0.0)
+            errors = [_percent(group[list(parts)].sum(axis=0)) for group in groups]
+            counts = (output.changes[list(parts)].sum(axis=0) for output in outputs.values())
+            return max([0.0, *errors, *(100 * float(new / max(total, 1)) for new, total in counts)])
 
         return Score(worst(range(_PARTS)), jackknife(min(count, _PARTS), worst))
+
+
+def _filled(expected: Array, actual: Array) -> Array:
+    """Where both hold a mask's stand-in for minus infinity, which would pass for spread."""
+    low = expected < _FILL
+    rest = np.abs(expected[~low]).max(initial=0) if not low.all() else np.inf
+    filled: Array = low & (expected < -10 * rest) & (np.abs(actual - expected) < -1e-3 * expected)
+    return filled
 
 
 def _percent(sums: Array) -> float:
@@ -64,18 +74,18 @@ class _Output:
 
     def __init__(self) -> None:
         self._sums: dict[int, Array | None] = {}
+        self.changes = np.zeros((_PARTS, 2))  #: If it is no float: entries changed, and in all.
 
     def add(self, part: int, expected: Array, actual: Array) -> bool:
         """False if the result is not finite where the original is, or the other way round."""
         if expected.dtype.kind != "f":
-            changed = np.mean(expected != actual) if expected.size else 0.0
-            # Stands for a spread of one and this RMS error.
-            self._count(0, part, np.array([[1], [1], [0], [1], [changed**2]]) * expected.size)
+            self.changes[part] += np.sum(expected != actual), expected.size
             return True
         expected, actual = np.atleast_1d(expected.astype(np.float64), actual.astype(np.float64))
         usable = np.abs(expected) < _MASKED
         if not np.array_equal(usable, np.abs(actual) < _MASKED):
             return False
+        usable &= ~_filled(np.where(usable, expected, 0), np.where(usable, actual, 0))
         expected, actual = np.where(usable, expected, 0), np.where(usable, actual, 0)
         terms = usable, expected != 0, expected, np.square(expected), np.square(actual - expected)
         self._count(0, part, np.array([[term.sum()] for term in terms]))

@@ -76,4 +76,4 @@ def _loss(before: Array, after: Array) -> float:
     for lender in range(window):
         answers = (leads + errors[first[at_risk] + lender]).argmin(axis=1)
         lost += float((chances[:, 0] - chances[rows, answers]).sum())
-    return 100 * lost / (drawn.size * window)
+    return 100 * lost / int(drawn.size * window)

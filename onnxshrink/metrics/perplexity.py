@@ -10,7 +10,6 @@ import numpy as np
 from scipy import special
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import token_mask
 from onnxshrink.data.samples import Batch
 from onnxshrink.errors import DataError
 from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
@@ -60,7 +59,7 @@ def _next_tokens(batch: Batch, shape: tuple[int, ...]) -> Array:
             "as labels. Use another metric for this model."
         )
     targets = class_labels(tokens, shape).reshape(shape[:2])[:, 1:]
-    if (mask := token_mask(batch.feed)) is not None and mask.shape[1] >= shape[1]:
+    if (mask := batch.mask) is not None and mask.shape[1] >= shape[1]:
         mask = mask[:, -shape[1] :]  # A mask also covers cached tokens.
         targets = np.where(mask[:, 1:] & mask[:, :-1], targets, IGNORED)
     return targets

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import draw_positions, token_mask
+from onnxshrink.data.padding import draw_positions
 from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, standard_error
 from onnxshrink.metrics.classes import IGNORED, as_logits, class_labels
 from onnxshrink.metrics.estimate import MODEL_ERROR, estimate_loss, margins
@@ -33,13 +33,15 @@ class Top1(Metric):
             old, new = as_logits(expected[self.output], actual[self.output])
             if old.shape != new.shape or (np.isfinite(old) != np.isfinite(new)).any():
                 return BROKEN
-            rows, _ = draw_positions(old.shape, -1, token_mask(batch.feed), _ROWS_PER_BATCH, rng)
+            rows, _ = draw_positions(old.shape, -1, batch.mask, _ROWS_PER_BATCH, rng)
             labels = np.full(len(rows), IGNORED)
             if batch.labels is not None:
                 labels = class_labels(batch.labels, old.shape)[rows]
             old, new = (np.nan_to_num(a.reshape(-1, a.shape[-1])[rows]) for a in (old, new))
             parts.append((old.argmax(axis=1), new.argmax(axis=1), labels, *margins(old, new)))
         first, second, labels, before, after = map(np.concatenate, zip(*parts, strict=True))
+        if not len(first):
+            return Score(0.0, 0.0, estimated=True)
         loss, error = estimate_loss(before, after)
         agreement = 100 * float(np.mean(first == second))
         score = Score(loss, error, estimated=True, agreement=agreement)

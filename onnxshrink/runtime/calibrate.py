@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import draw_positions, real_rows, token_mask
+from onnxshrink.data.padding import draw_positions, real_rows
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.rows import channel_rows
@@ -29,8 +29,8 @@ def sketch_activations(
     rng = np.random.default_rng(seed)
     streams = {name_of(v): _Stream(axis, samples.batch_count, rng) for v, axis in axes.items()}
     for index in track(range(samples.batch_count), "Calibrating"):
-        feed = samples.batch(index).feed
-        mask, tensors = token_mask(feed), dict(feed)
+        feed, _, mask = samples.batch(index)
+        tensors = dict(feed)
         if part is not None and session is not None:
             tensors |= session.run({name_of(v): feed[name_of(v)] for v in part.graph.inputs})
         for name, stream in streams.items():

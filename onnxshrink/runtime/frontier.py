@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import token_mask
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.graph.edit import name_of
@@ -34,8 +33,8 @@ class Frontier:
         }
         #: The padding mask of each batch.
         self.masks: list[Array | None] = []
-        for feed, _ in samples:
-            self.masks.append(token_mask(feed))
+        for feed, _, mask in samples:
+            self.masks.append(mask)
             for name, (_, spool) in self._live.items():
                 spool.append(feed[name])
         self._batches = self._runs = len(self.masks)

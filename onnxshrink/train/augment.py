@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from onnxshrink.arrays import Array, Feed
-from onnxshrink.data.padding import token_mask
+from onnxshrink.data.padding import mask_names
 
 _LEAST_SIDE, _MOST_COLOURS = 16, 4
 _SMALLEST_CROP = 0.6  # Of each side.
@@ -16,7 +16,7 @@ _MIXING = 0.4  # Both parameters of the beta distribution: most mixtures stay ne
 
 def augmentable(feed: Feed) -> list[str]:
     """The inputs that hold measurements. Tokens, masks and scalars are left alone."""
-    if token_mask(feed) is not None:
+    if mask_names(feed):
         return []
     return [
         name

@@ -110,7 +110,7 @@ def _digest(student: Student, lessons: Lessons, recipe: Recipe, job: Job) -> str
     digest.update(f"{rank_count()} {job.settings.device}".encode())
     for tensor in (*student.state_dict().values(), *lessons.plain(0).targets.values()):
         digest.update(tensor.float().numpy(force=True).tobytes())
-    for feed, labels in lessons.samples:
+    for feed, labels, _ in lessons.samples:
         for array in (*feed.values(), *([] if labels is None else [labels])):
             digest.update(array.tobytes())
     return digest.hexdigest()

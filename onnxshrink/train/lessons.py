@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from onnxshrink.arrays import Array, Feed
-from onnxshrink.data.padding import token_mask
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.train.augment import augmented
@@ -63,7 +62,7 @@ class Lessons:
 
     def _lesson(self, batch: Batch, targets: dict[str, Tensor]) -> Lesson:
         inputs = as_tensors(batch.feed, self._device)
-        return Lesson(inputs, targets, batch.labels, token_mask(batch.feed))
+        return Lesson(inputs, targets, batch.labels, batch.mask)
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink.context import Context
+from onnxshrink.context import Context, remember_names
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph.edit import remove_unused
 
 from .affine import fold_affine
 from .dead_channels import drop_dead_channels
 from .gemm import normalise_gemms
-from .pooling import name_global_pools
+from .pooling import normalise_pools
 from .positions import narrow_positions
 from .structure import name_nodes, simplify
 
@@ -31,8 +31,9 @@ class Clean(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         simplify(model)
         name_nodes(model)
+        remember_names(model)
         normalise_gemms(model)
-        name_global_pools(model)
+        normalise_pools(model)
         changed = fold_affine(model)
         remove_unused(model)
         narrow_positions(model)

@@ -1,4 +1,7 @@
-"""A mean over all spatial axes becomes GlobalAveragePool, which has an integer kernel."""
+"""Spelling pools so that they can reach integer kernels.
+
+A mean over all spatial axes becomes GlobalAveragePool, and dilations of one are left unsaid.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,11 @@ import onnx_ir as ir
 from onnxshrink.graph.edit import Editor, constant, is_op, operand, required
 
 
-def name_global_pools(model: ir.Model) -> None:
+def normalise_pools(model: ir.Model) -> None:
     editor = Editor(model)
     for node in list(model.graph.all_nodes()):
+        if is_op(node, "AveragePool") and set(node.attributes.get_ints("dilations", ())) == {1}:
+            del node.attributes["dilations"]
         if not is_op(node, "ReduceMean"):
             continue
         x, given = required(node, 0), constant(operand(node, 1))

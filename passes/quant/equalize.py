@@ -54,7 +54,8 @@ class Equalizer:
     """Rescales a model in place, and keeps ``sketches`` true to it.
 
     ``free`` are the layers whose weights may change. ``weight_share`` is how much of the noise of
-    plain rounding the weights will really add.
+    plain rounding the weights will really add. Only ``per_channel`` weights can scale their
+    outputs at no cost.
     """
 
     def __init__(
@@ -64,9 +65,10 @@ class Equalizer:
         sketches: dict[str, Sketch],
         shapes: Shapes,
         weight_share: float,
+        per_channel: bool,
     ) -> None:
         self._editor, self._sketches, self._shapes = Editor(model), sketches, shapes
-        self._weight_share = weight_share
+        self._weight_share, self._per_channel = weight_share, per_channel
         plain = [
             layer
             for layer in free
@@ -85,7 +87,7 @@ class Equalizer:
             if layer.input in done or layer.node not in chosen or layer.node not in self._by_node:
                 continue
             stream = self._trace(layer)
-            if stream.closed:
+            if stream.closed and (self._per_channel or not stream.writers):
                 done.update(stream.values)
                 self._fold(stream, [x for x in stream.readers if x.node in chosen])
             elif layer.kind is Kind.DENSE:

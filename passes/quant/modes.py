@@ -82,8 +82,10 @@ def refusal(readers: list[Layer]) -> str | None:
     if fake.grid_of(readers[0].weight):
         return "already on a grid"
     weight = content(readers[0].weight)
-    mask = min(_MASK, float(np.finfo(weight.dtype).max))
-    return None if max(weight.max(), -weight.min()) < mask else "a mask, or not finite"
+    mask = np.finfo(np.float16).max if weight.dtype == np.float16 else _MASK
+    return (
+        None if max(float(weight.max()), -float(weight.min())) < mask else "a mask, or not finite"
+    )
 
 
 def open_modes(readers: list[Layer], model: ir.Model, has_data: bool) -> Candidate:

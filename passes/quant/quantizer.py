@@ -12,6 +12,7 @@ from onnxshrink.allocator import Choice, Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome
 from onnxshrink.data.samples import Samples
+from onnxshrink.errors import UsageError
 from onnxshrink.graph import cost, fake
 from onnxshrink.graph.edit import Editor, name_of
 from onnxshrink.graph.layers import Kind, Layer, by_weight, find_layers
@@ -61,6 +62,11 @@ class Quantizer:
             if model.graph is not graph:
                 self._shapes = context.shapes(model)
                 self._survey()
+            if not raised and options.mode != "auto":
+                raise UsageError(
+                    f"quant:mode={options.mode} needs opset {version}, to which this model cannot "
+                    "be converted. Export it at that opset or later, or use mode=weight-only."
+                )
             for candidate in self._candidates if not raised else ():
                 candidate.bar("the model's opset cannot be raised")
         if samples := context.fit_samples(_CALIBRATION_EFFORT):
@@ -113,7 +119,10 @@ class Quantizer:
         if self._options.equalize:
             free = [layer for candidate in self._candidates for layer in candidate.readers]
             share = _FEEDBACK_SHARE if self._options.rounding == "feedback" else 1.0
-            equalizer = Equalizer(self._model, free, self._sketches, self._shapes, share)
+            per_channel = self._options.granularity == "channel"
+            equalizer = Equalizer(
+                self._model, free, self._sketches, self._shapes, share, per_channel
+            )
             equalizer.run(self._integer_layers())
         outputs = modes.integer_outputs(modes.static_layers(self._candidates))
         for candidate in self._candidates:

@@ -19,6 +19,7 @@ from onnxshrink.arrays import Shapes
 from onnxshrink.graph import cost, fake
 from onnxshrink.graph.edit import Editor, is_op, name_of, required, sole_reader
 from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.graph.lowering import is_dilated_average
 from onnxshrink.solve.ranges import ActivationGrid
 
 #: These pass codes through unchanged, so their output keeps the grid of their input.
@@ -74,7 +75,7 @@ class Regions:
         """The nodes that have integer kernels and lead, through such nodes, to a static layer."""
         values, nodes = set(self.roots), set()
         for node in reversed(model.graph):
-            capable = _is_mover(node) or is_op(node, *_COMPUTERS)
+            capable = _is_mover(node) or (is_op(node, *_COMPUTERS) and not is_dilated_average(node))
             if capable and not values.isdisjoint(_results(node)):
                 nodes.add(node)
                 values.update(_operands(node))

@@ -71,12 +71,16 @@ def test_a_batch_that_is_declared_free_but_is_not():
         ({"x": X[:2]}, "too few samples"),
         ({"x": X.astype(object)}, "never loaded"),
         ({"x": X, "labels": np.arange(5)}, "differ in their number of samples"),
-        ({"x": X, "labels": np.full(64, 67)}, "from 0 to 66"),
     ],
 )
 def test_bad_data_is_named(arrays, words, tmp_path):
     with pytest.raises(onnxshrink.DataError, match=words):
         onnxshrink.optimize(MODEL, "quant", data=saved(tmp_path, **arrays))
+
+
+def test_labels_that_are_no_classes_are_named():
+    with pytest.raises(onnxshrink.DataError, match="from 0 to 66"):
+        shrink(MODEL, "quant", {"x": X, "labels": np.full(64, 67)}, metric="top1")
 
 
 def test_unreadable_files_are_named(tmp_path):

@@ -14,11 +14,14 @@ from onnxshrink.metrics.top1 import Top1
 rng = np.random.default_rng(0)
 
 
-def judge(metric, old, new, labels=None, **feed):
+def judge(metric, old, new, labels=None, mask=None, **feed):
     parts = np.array_split(np.arange(len(old)), 4)
     return metric.judge(
         Pair(
-            Batch({k: v[p] for k, v in feed.items()}, None if labels is None else labels[p]),
+            Batch(
+                {k: v[p] for k, v in feed.items()},
+                *(a if a is None else a[p] for a in (labels, mask)),
+            ),
             {"y": old[p]},
             {"y": new[p]},
         )
@@ -57,7 +60,7 @@ def test_masked_outputs_neither_break_nor_drown_the_error():
 def test_padding_never_counts(metric):
     old, mask = rng.standard_normal((8, 6, 5)), np.tile([1, 1, 1, 1, 0, 0], (8, 1))
     new = np.where(mask[..., None], old, -old)
-    score = judge(metric, old, new, attention_mask=mask, input_ids=rng.integers(5, size=(8, 6)))
+    score = judge(metric, old, new, mask=mask == 1, input_ids=rng.integers(5, size=(8, 6)))
     assert score.drop == pytest.approx(0, abs=1e-6)
 
 

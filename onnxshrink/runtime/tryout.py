@@ -1,0 +1,114 @@
+"""Finding out by experiment what a model allows of its samples.
+
+Names and declared shapes only hint at which axis is the batch, and at what a mask means. A wrong
+guess would blind the quality gate, so each is tried on the original before it is relied on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxshrink.arrays import Array, Feed
+from onnxshrink.data.padding import Padding, mask_names, real_rows
+from onnxshrink.data.samples import Samples
+from onnxshrink.data.sources import taken_apart
+from onnxshrink.runtime.session import RunError, Session
+
+_SEARCHED = 256  # Samples in which a padded one is looked for.
+_TOLERANCE = 1e-2
+
+
+def try_out(samples: Samples, session: Session) -> Samples:
+    """The samples with batching, a padding mask and trimming, as far as each proves to hold."""
+    samples = _with_batches(samples, session)
+    for place in range(min(len(samples), _SEARCHED)):
+        feed = samples.pick([place]).first.feed
+        if names := [name for name in mask_names(feed) if np.ptp(feed[name].astype(np.int8))]:
+            samples = replace(samples, padding=_padding(feed, names[0], session))
+            return _with_trimming(samples, place, session)
+    return samples
+
+
+def _outputs(session: Session, feed: Feed) -> list[Array] | None:
+    try:
+        found: dict[str, Any] = session.run(feed)
+    except RunError:
+        return None
+    return [a for a in found.values() if isinstance(a, np.ndarray) and a.dtype.kind in "fiub"]
+
+
+def _close(a: Array, b: Array) -> bool:
+    if a.shape != b.shape:
+        return False
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    usable = np.isfinite(a)
+    size = np.median(np.abs(a[usable])) + a[usable].std() * 1e-3 if usable.any() else 0
+    return bool(np.allclose(a, b, _TOLERANCE, _TOLERANCE * size, equal_nan=True))
+
+
+def _with_batches(samples: Samples, session: Session) -> Samples:
+    """Samples may be joined, or feeds taken apart, if each row gives alone what it gives in all."""
+    singles = samples if samples.stackable else taken_apart(samples)
+    if singles is None:
+        return samples
+    two = singles.head(2)
+    joined = _outputs(session, two.batched(2).batch(0).feed)
+    alone = [_outputs(session, batch.feed) or [] for batch in two]
+    if joined and all(alone):
+        parts = zip(joined, *alone, strict=True)
+        if all(_close(whole, _join(each, whole)) for whole, *each in parts):
+            return singles
+    return replace(samples, stackable=False)
+
+
+def _join(parts: list[Array], like: Array) -> Array:
+    """Outputs need not have their batch first: a recurrent state has it second."""
+    pairs = enumerate(zip(parts[0].shape, like.shape, strict=False))
+    axis = next((axis for axis, (one, whole) in pairs if one != whole), None)
+    if axis is None or len({part.shape for part in parts}) > 1:
+        return parts[0]
+    return np.concatenate(parts, axis)
+
+
+def _padding(feed: Feed, name: str, session: Session) -> Padding | None:
+    """Padding is where the other inputs can change without changing anything elsewhere."""
+    before = _outputs(session, feed) or []
+    tokens = [n for n, a in feed.items() if n != name and a.shape[:2] == feed[name].shape]
+    possible: list[Padding] = []
+    for padding in (Padding(name, True), Padding(name, False)) if tokens else ():
+        real = padding.mask(feed)
+        changed = {n: feed[n].copy() for n in tokens}
+        for array in changed.values():
+            array[~real] = np.resize(array[real][::-1], array[~real].shape)
+        after = _outputs(session, feed | changed) or []
+        if not after or any(a.shape != b.shape for a, b in zip(before, after, strict=True)):
+            continue
+        if all(map(_close, before, after)):
+            return padding
+        if all(_close(_real(a, real), _real(b, real)) for a, b in zip(before, after, strict=True)):
+            possible.append(padding)
+    # Where positions do not affect each other, either reading passes, and only convention is left.
+    return possible[0] if len(possible) == 1 or (possible and name == "attention_mask") else None
+
+
+def _real(output: Array, mask: Array) -> Array:
+    rows = real_rows(mask, output.shape)
+    return output if rows is None else output.reshape(len(rows), -1)[rows]
+
+
+def _with_trimming(samples: Samples, place: int, session: Session) -> Samples:
+    if samples.padding is None:
+        return samples
+    feed = samples.pick([place]).first.feed
+    shape = feed[samples.padding.name].shape
+    trimmed = replace(samples, tokens=tuple(n for n, a in feed.items() if a.shape[:2] == shape))
+    cut = trimmed.pick([place]).batch(0)
+    whole, short = _outputs(session, feed), _outputs(session, cut.feed)
+    if whole is None or short is None or cut.mask is None or cut.mask.shape == shape:
+        return samples
+    pairs = zip(whole, short, strict=True)
+    same = all(a.ndim == b.ndim and _close(a[tuple(map(slice, b.shape))], b) for a, b in pairs)
+    return trimmed if same else samples
