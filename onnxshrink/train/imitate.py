@@ -87,7 +87,7 @@ def _train(
     held_out = Lessons(held, teacher, device)
     places = range(0, len(held_out), -(-len(held_out) // _EXAMPLES))
     examples = [held_out.plain(place) for place in places]
-    objective = Objective(student, job.metric, recipe, features, plan.features, examples)
+    objective = Objective(student, job.metric, plan, features, examples)
     del examples
     labelled = isinstance(job.metric, Top1) and samples.first.labels is not None and recipe.alpha
     damage = team.from_lead(lambda: objective.damage)

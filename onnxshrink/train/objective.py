@@ -15,7 +15,7 @@ from onnxshrink.metrics.top1 import Top1
 from onnxshrink.ranks import rank_count
 from onnxshrink.train.lessons import Lesson
 from onnxshrink.train.losses import Loss, SoftLabels, SquaredError, are_probabilities, cosine_error
-from onnxshrink.train.recipe import Recipe
+from onnxshrink.train.plan import Plan
 from onnxshrink.train.student import Student
 
 _Terms = list[tuple[str, Loss]]
@@ -32,9 +32,8 @@ class Objective(nn.Module):
         self,
         student: Student,
         metric: Metric,
-        recipe: Recipe,
+        plan: Plan,
         features: Sequence[str],
-        feature_weight: float,
         examples: Sequence[Lesson],
     ) -> None:
         super().__init__()
@@ -50,9 +49,9 @@ class Objective(nn.Module):
         elif isinstance(metric, Top1 | Perplexity):
             name, sides = metric.output, (found, [lesson.targets for lesson in examples])
             new, old = (are_probabilities([each[name] for each in side]) for side in sides)
-            alpha = recipe.alpha if isinstance(metric, Top1) else 0.0
+            alpha = plan.alpha if isinstance(metric, Top1) else 0.0
             self._outer = [term for term in errors if term[0] != name]
-            self._outer.append((name, SoftLabels(recipe.temperature, alpha, (new, old))))
+            self._outer.append((name, SoftLabels(plan.temperature, alpha, (new, old))))
 
         @torch.no_grad()
         def at_first(terms: _Terms) -> float:
@@ -60,7 +59,7 @@ class Objective(nn.Module):
 
         self.damage: float = (at_first(errors) / max(len(errors), 1)) ** 0.5
         # So the weight says how the two parts compare when training starts.
-        self._weight = feature_weight * at_first(self._outer) / max(at_first(self._inner), 1e-12)
+        self._weight = plan.features * at_first(self._outer) / max(at_first(self._inner), 1e-12)
 
     def forward(self, lesson: Lesson, blockwise: bool) -> Tensor:
         """With ``blockwise`` no gradient crosses a feature, so each block learns on its own."""

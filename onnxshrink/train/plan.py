@@ -20,12 +20,15 @@ from onnxshrink.train.student import Student
 
 _WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
 _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
-_BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 8, 128, 16
+_BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 8e9, 8, 128, 16
 #: With more parameters than this for each sample, the outputs alone teach too little.
 _FEW_SAMPLES = 200
-_FEATURES, _BLOCKS = 10.0, 0.4
+_FEATURES, _BLOCKS = 10.0, 0.15
+#: Sharp scores of few samples would teach their classes at the cost of all others.
+_TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
 #: A tensor's relative step is this rate over the number of layers to this power.
-_RATE, _DEPTH_POWER, _LEAST_DEPTH = 0.25, 1.5, 4
+_RATE, _DEPTH_POWER = 0.25, 1.5
+_LEAST_STEP, _MOST_STEP = 0.0015, 0.03
 _LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller steps.
 _SMALLEST_BIAS = 0.02
 #: Of the time that is left, training takes this share; and at least this one of the whole limit.
@@ -39,6 +42,8 @@ class Plan:
     parts: int  #: Lessons per step and process: several where samples cannot be stacked.
     features: float
     blocks: float
+    temperature: float
+    alpha: float
 
 
 def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student) -> Plan:
@@ -63,6 +68,8 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student) -> P
         parts=1 if samples.stackable else batch,
         features=features,
         blocks=_BLOCKS * few if recipe.blocks is None else recipe.blocks,
+        temperature=recipe.temperature or (_TEMPERATURE_FOR_FEW if few else _TEMPERATURE),
+        alpha=recipe.alpha,
     )
 
 
@@ -80,7 +87,8 @@ def peak_rates(recipe: Recipe, student: Student, damage: float) -> dict[nn.Param
     if recipe.lr is not None:
         return dict.fromkeys(student.parameters(), recipe.lr)
     depth = sum(parameter.squeeze().ndim > 1 for parameter in student.parameters())
-    share = _RATE / max(depth, _LEAST_DEPTH) ** _DEPTH_POWER * min(damage / _LARGE_DAMAGE, 1.0)
+    share = min(max(_RATE / max(depth, 1) ** _DEPTH_POWER, _LEAST_STEP), _MOST_STEP)
+    share *= min(damage / _LARGE_DAMAGE, 1.0)
     logarithms = {module.parameter for module in student.modules() if isinstance(module, Scale)}
 
     def size(parameter: nn.Parameter) -> float:

@@ -23,7 +23,9 @@ class Recipe(BaseModel):
     )
     weight_decay: float = Field(0.0, ge=0, description="AdamW's decay, on matrices and kernels.")
     time: Duration | None = Field(None, description="Be done within this time, such as 90s.")
-    temperature: float = Field(2.0, gt=0, description="Softens both models' class scores.")
+    temperature: float | None = Field(
+        None, gt=0, description="Softens the class scores. By default 2, or 8 with few samples."
+    )
     alpha: float = Field(
         0.1, ge=0, le=1, description="The share of the hard labels in the loss, if there are any."
     )
@@ -34,7 +36,7 @@ class Recipe(BaseModel):
         None,
         ge=0,
         le=1,
-        description="The share trained block by block. By default 0.4 with few samples.",
+        description="The share trained block by block. By default 0.15 with few samples.",
     )
     augment: bool = Field(True, description="Mix float inputs, and crop and mirror images.")
     checkpoint: Path | None = Field(
