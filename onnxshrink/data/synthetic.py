@@ -16,7 +16,10 @@ from onnxshrink.errors import UsageError
 
 _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 64, 224, 3
 _MOST_ELEMENTS = 2**31
-_RESHAPERS = ("Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose")
+_PASS_INDICES = (
+    *("Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Slice"),
+    *("Concat", "Expand", "Where", "Clip", "Min", "Max", "Gather"),
+)
 
 
 def check_shapes(inputs: list[Input], shapes: Shapes) -> None:
@@ -85,15 +88,15 @@ def _guess_shape(spec: Input, sizes: dict[str, int]) -> tuple[int, ...]:
     )
 
 
-def _table_rows(value: ir.Value) -> int | None:
+def _table_rows(value: ir.Value, depth: int = 6) -> int | None:
     """The length of the shortest table in which ``value`` looks up."""
     lengths = []
     for node, index in value.uses():
         table = node.inputs[0]
         if node.op_type == "Gather" and index == 1 and table is not None and table.shape:
             lengths.append(table.shape[node.attributes.get_int("axis", 0)])
-        elif node.op_type in _RESHAPERS and index == 0:
-            lengths.append(_table_rows(node.outputs[0]) or ir.SymbolicDim(None))
+        elif node.op_type in _PASS_INDICES and depth:
+            lengths.append(_table_rows(node.outputs[0], depth - 1) or ir.SymbolicDim(None))
     return min((length for length in lengths if isinstance(length, int)), default=None)
 
 

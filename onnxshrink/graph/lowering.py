@@ -18,6 +18,7 @@ from onnxshrink.graph.edit import (
     sole_reader,
 )
 from onnxshrink.graph.fusions import steer_fusions
+from onnxshrink.graph.heads import put_tokens_first
 from onnxshrink.graph.layers import Kind, Layer, find_layers
 
 #: Operators across which onnxruntime moves a DequantizeLinear when it loads a model.
@@ -29,6 +30,7 @@ def lower(model: ir.Model, portable: bool = False) -> ir.Model:
     model = model.clone()
     editor = Editor(model)
     layers = find_layers(model)
+    put_tokens_first(editor, layers)
     packed = {
         weight: _Packed(editor, weight, gridded)
         for graph in model.graphs()

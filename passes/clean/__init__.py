@@ -13,6 +13,7 @@ from .dead_channels import drop_dead_channels
 from .gemm import normalise_gemms
 from .pooling import normalise_pools
 from .positions import narrow_positions
+from .reshapes import simplify_reshapes
 from .structure import name_nodes, simplify
 
 
@@ -37,5 +38,6 @@ class Clean(Pass):
         changed = fold_affine(model)
         remove_unused(model)
         narrow_positions(model)
+        simplify_reshapes(model)
         changed |= drop_dead_channels(model, context)
         return Outcome(model, changed)

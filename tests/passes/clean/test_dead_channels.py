@@ -17,7 +17,7 @@ from tests.graph.channels.nets import IMAGE, SEQUENCE, WIDTH, Block, Net, feed_f
 def cleaned_widths(model: ir.Model) -> list[int]:
     """The output width of each layer after ``clean``, which must change no result."""
     before = ir.to_proto(model)
-    after = onnxshrink.optimize(before, "clean").model
+    after = onnxshrink.optimize(before, "clean", max_drop="off").model
     onnx.checker.check_model(after, full_check=True)
     feed = feed_for(model, 3, 5)
     old, new = (
