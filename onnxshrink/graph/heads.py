@@ -14,7 +14,10 @@ import onnx_ir as ir
 from onnxshrink.graph.edit import Editor, constant, is_op, required, sole_reader
 from onnxshrink.graph.layers import Kind, Layer
 
-_FUSED_PERMS = {(0, 2, 1, 3): (1, 2, 0, 3), (0, 2, 3, 1): (1, 2, 3, 0)}
+_FUSED_PERMS: dict[tuple[int, ...], tuple[int, ...]] = {
+    (0, 2, 1, 3): (1, 2, 0, 3),
+    (0, 2, 3, 1): (1, 2, 3, 0),
+}
 
 
 def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnxshrink.passes.clean.positions import narrow_positions
 
 import onnxshrink
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.graph.edit import Editor, name_of, required
+from onnxshrink.passes.clean.positions import narrow_positions
 from onnxshrink.runtime.session import Session
 from onnxshrink.runtime.shapes import observe_shapes
 
