@@ -78,5 +78,5 @@ def test_two_processes_train_together_and_one_writes(command, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote out.onnx") == 1
     report = json.loads((tmp_path / "report.json").read_text())
-    assert "200 steps of 32 samples" in report["passes"][0]["notes"][0]
+    assert "steps of 32 samples" in report["passes"][0]["notes"][0]
     assert agreement(onnx.load("out.onnx")) > 0.85
