@@ -67,7 +67,7 @@ def test_two_processes_train_together_and_one_writes(command, tmp_path):
     launch = (
         f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
-    options = "--epochs 16 --batch 16 --max-drop off --report report.json --checkpoint state.pt"
+    options = "--epochs 30 --batch 16 --max-drop off --report report.json --checkpoint state.pt"
     done = subprocess.run(
         [sys.executable, "-m", *launch.split(), "-m", "onnxshrink", *command, *options.split()],
         capture_output=True,
