@@ -9,13 +9,12 @@ from models.fashion import INPUT, load_split, train_mlp
 from models.workload import Workload, shuffled
 
 HIDDEN = (1000, 1000)
-CALIB_SAMPLES = 8192
 
 
 def build(data: Path, out: Workload) -> None:
     """`data` is unused: Fashion-MNIST comes from its Debian package."""
     images, labels = load_split("train")
-    calib = {INPUT: images[shuffled(len(images))[:CALIB_SAMPLES]]}
+    calib = {INPUT: images[shuffled(len(images))]}
     export_classifier(train_mlp(HIDDEN, images, labels), calib, out.model)
     np.savez(out.calib, **calib)
     images, labels = load_split("t10k")

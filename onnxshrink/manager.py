@@ -62,7 +62,10 @@ def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) 
     notes: list[str] = []
     run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
     latency = _latency(job, run, 0.4)
-    if _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
+    # Without a grid there are no kernels to give up, and training again would gain nothing.
+    stages = {step.stage for step in passes}
+    redoable = Stage.GRID in stages or stages == {Stage.LOSSLESS, Stage.STRUCTURE}
+    if redoable and _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
         plain_notes = [
             f"The first result was {latency[1] / latency[0]:.2f}x as slow as the original here, "
             "so layers keep their float kernels unless an option says otherwise."

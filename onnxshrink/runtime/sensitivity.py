@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +21,7 @@ from onnxshrink.runtime.frontier import Frontier
 #: Each probe runs the rest of the model, so deeper models probe only this many layers.
 MAX_PROBES = 96
 _NOISE = 0.05  # As a share of the standard deviation of the layer's output.
-_GLANCE = 16  # Batches from which that is taken.
+_GLANCE = 16  # Batches from which its mean is taken.
 _WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 
 
@@ -31,7 +30,7 @@ def sensitivities(
 ) -> dict[str, float]:
     """For each layer, the damage at the outputs per unit of relative squared error at its own.
 
-    Damage is the square of the ``error`` metric, as a fraction. It is found by adding noise to one
+    Damage is the square of the ``error`` metric, as a fraction. It is found by disturbing one
     layer's output at a time. A layer that is not probed takes the value of the last that was.
     """
     reachable = [layer for layer in layers if layer.node.graph is model.graph]
@@ -41,8 +40,7 @@ def sensitivities(
     batches = len(frontier.masks)
     for layer in track(probed, "Probing sensitivity"):
         (outputs,) = frontier.fetch(layer.output)
-        size = _NOISE * _deviation(layer, outputs, frontier.masks, rng)
-        frontier.fork({layer.output: partial(_disturb, size=size, rng=rng)})
+        frontier.fork({layer.output: _disturbance(layer, outputs, frontier.masks, rng)})
     computed = [value for value in model.graph.outputs if not value.is_initializer()]
     spools = dict(zip(map(name_of, computed), frontier.fetch(*computed), strict=True))
 
@@ -57,18 +55,29 @@ def sensitivities(
     return {layer.name: (last := found.get(layer.name, last)) for layer in layers}
 
 
-def _deviation(
+def _disturbance(
     layer: Layer, outputs: Iterable[Array], masks: list[Array | None], rng: np.random.Generator
-) -> float:
-    """About each channel's own mean: offsets carry no signal, and can be far larger."""
+) -> Callable[[Array], Array]:
+    """Adds to each channel a little of another, about that one's mean.
+
+    Like the error of a changed weight, this follows the signal. White noise would average out in
+    a pool, and make the layers ahead of it look harmless.
+    """
     axis, drawn = layer.channel_axis, []
     for y, mask in zip(outputs, masks[:_GLANCE], strict=False):
         y = np.atleast_1d(y)
         drawn.append(channel_rows(y, axis, draw_positions(y.shape, axis, mask, 256, rng)[0]))
-    alike = [rows for rows in drawn if rows.shape[1:] == drawn[0].shape[1:]]
-    rows = np.nan_to_num(np.concatenate(alike).astype(np.float64), posinf=0, neginf=0)
-    return float(np.sqrt(rows.var(axis=0).mean()) or rows.std()) if rows.size else 0.0
+    rows = np.concatenate([part for part in drawn if part.shape[1:] == drawn[0].shape[1:]])
+    rows = np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0)
+    mean = rows.mean(axis=0).astype(np.float32) if len(rows) > 1 else np.float32(0)
+    order = np.roll(np.arange(rows.shape[1]), rng.integers(1, max(rows.shape[1], 2)))
+    gains = _NOISE * rng.choice(np.array([-1, 1], np.float32), len(order))
 
+    def disturb(y: Array) -> Array:
+        channels_last = np.moveaxis(np.atleast_1d(y), axis, -1)
+        if channels_last.shape[-1] != len(order):  # It has no fixed channels.
+            return np.asarray(y * (1 + _NOISE), y.dtype)
+        changed = channels_last + gains * (channels_last - mean)[..., order]
+        return np.asarray(np.moveaxis(changed, -1, axis), y.dtype, order="C").reshape(y.shape)
 
-def _disturb(y: Array, size: float, rng: np.random.Generator) -> Array:
-    return np.asarray(y + size * rng.standard_normal(y.shape, np.float32), y.dtype)
+    return disturb
