@@ -14,12 +14,14 @@ from torch import nn
 from onnxshrink.data.samples import Samples
 from onnxshrink.job import Job
 from onnxshrink.ranks import rank_count
+from onnxshrink.train.augment import augmentable
 from onnxshrink.train.module import Scale
 from onnxshrink.train.recipe import Recipe
 from onnxshrink.train.student import Student
 
 _WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
 _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
+_MOST_EPOCHS_ON_FEW = 4  # Past this, few samples that cannot be augmented are learnt by heart.
 _BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 8e9, 8, 128, 16
 #: With more parameters than this for each sample, the outputs alone teach too little.
 _FEW_SAMPLES = 200
@@ -54,11 +56,13 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student) -> P
     else:
         batch = min(recipe.batch or _BATCH_LEAST, count)
     per_epoch = math.ceil(count / batch) / rank_count()
+    few = sum(p.numel() for p in student.parameters()) > _FEW_SAMPLES * count
+    varied = recipe.augment and augmentable(samples.first.feed)
     epochs = recipe.epochs
     if epochs is None:
         affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
-        epochs = max(min(affordable, _MOST_EPOCHS, _MOST_STEPS / per_epoch), 1)
-    few = sum(p.numel() for p in student.parameters()) > _FEW_SAMPLES * count
+        most = _MOST_EPOCHS if varied or not few else _MOST_EPOCHS_ON_FEW
+        epochs = max(min(affordable, most, _MOST_STEPS / per_epoch), 1)
     features = (
         _FEATURES * (few or bool(recipe.blocks)) if recipe.features is None else recipe.features
     )
