@@ -67,6 +67,7 @@ def test_a_missed_budget_raises_and_keeps_the_result():
 
 def test_a_tighter_budget_gives_a_gentler_result():
     results = [onnxshrink.optimize(MODEL, "svd,quant", data=FEEDS, max_drop=x) for x in (0.1, 5)]
+    assert CASES["gemm_alpha_beta"]()[0] == MODEL  # Storing as float16 renames weights.
     assert error(MODEL, results[0].model, FEEDS) < 0.001
     assert results[0].model.ByteSize() > 2 * results[1].model.ByteSize()
 

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from onnxshrink.arrays import Array
 from onnxshrink.errors import ModelError
 from onnxshrink.files import staged
+from onnxshrink.graph.edit import is_constant
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 
 #: Protobuf holds 2 GiB. Models with more tensor bytes than this use external data.
 INLINE_LIMIT = 1_900_000_000
+_LARGE = 1 << 16
+_NATIVE = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def load_model(source: ModelSource) -> ir.Model:
     """Read a model. A ``ModelProto`` is never written to."""
     if isinstance(source, onnx.ModelProto):
-        return _deserialize(source, "The model", None)
+        # Tensors write a change of name through to their proto.
+        return _deserialize(copy.deepcopy(source), "The model", None)
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
     path = Path(source)
@@ -145,6 +152,22 @@ def _inlined(model: ir.Model) -> ir.Model:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """A self-contained ``ModelProto``."""
     return ir.serde.serialize_model(_inlined(model))
+
+
+def without_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, Array]] | None:
+    """A proto that calls its large weights external, and their arrays; None if still too large."""
+    hollow, weights = _inlined(model).clone(), {}
+    for name, value in hollow.graph.initializers.items():
+        tensor = value.const_value
+        if tensor and tensor.nbytes >= _LARGE and tensor.dtype in _NATIVE and is_constant(value):
+            weights[name] = np.ascontiguousarray(tensor.numpy())
+            shape = ir.Shape(weights[name].shape)
+            value.const_value = ir.ExternalTensor(
+                "memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+            )
+    if tensor_bytes(model) - sum(array.nbytes for array in weights.values()) > INLINE_LIMIT:
+        return None
+    return ir.serde.serialize_model(hollow), weights
 
 
 def write_model(model: ir.Model, path: Path) -> None:

@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from onnxshrink.arrays import Feed
 from onnxshrink.graph.cost import INTEGER_KERNELS
-from onnxshrink.graph.io import INLINE_LIMIT, tensor_bytes, to_proto, write_model
+from onnxshrink.graph.io import without_weights, write_model
 
 VERSION: str = ort.__version__
 
@@ -57,12 +57,16 @@ class Session:
                 options.add_session_config_entry(key, value)
         with ExitStack() as stack:
             source: bytes | Path
-            if tensor_bytes(model) > INLINE_LIMIT:
+            if (parts := without_weights(model)) is None:
                 scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
                 source = Path(stack.enter_context(scratch), "model.onnx")
                 write_model(model, source)
             else:
-                source = to_proto(model).SerializeToString()
+                # Handing weights over is several times quicker than serialising them.
+                source, arrays = parts[0].SerializeToString(), parts[1]
+                self._weights = list(map(ort.OrtValue.ortvalue_from_numpy, arrays.values()))
+                if arrays:
+                    options.add_external_initializers(list(arrays), self._weights)
             try:
                 self.native = ort.InferenceSession(
                     source, options, providers=["CPUExecutionProvider"], enable_fallback=False
