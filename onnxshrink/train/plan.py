@@ -29,8 +29,8 @@ _FEATURES, _BLOCKS = 10.0, 0.15
 #: Sharp scores of few samples would teach their classes at the cost of all others.
 _TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
 #: A tensor's relative step is this rate over the number of layers to this power.
-_RATE, _DEPTH_POWER = 0.25, 1.5
-_LEAST_STEP, _MOST_STEP = 0.0015, 0.03
+_RATE, _DEPTH_POWER = 0.56, 2
+_LEAST_STEP, _MOST_STEP = 0.0003, 0.03
 _LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller steps.
 _SMALLEST_BIAS = 0.02
 #: Of the time that is left, training takes this share; and at least this one of the whole limit.
