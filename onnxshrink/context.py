@@ -23,6 +23,8 @@ from onnxshrink.runtime.shapes import observe_shapes
 
 T = TypeVar("T")
 
+EXCLUDED = "excluded"
+
 _FIT_WORK, _FIT_LEAST, _FIT_MOST = 6e11, 64, 16384
 _PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 1e12, 4, 256
 #: What a pass may still spend, as a share of the limit, when earlier ones have used it all.
@@ -62,7 +64,7 @@ class Context:
         """The layers that a pass may change, and for each other layer why not."""
         layers, patterns = find_layers(model), self.job.settings.exclude
         barred = {x.weight for x in layers if any(matches(pattern, x) for pattern in patterns)}
-        reasons = {layer.name: "excluded" for layer in layers if layer.weight in barred}
+        reasons = {layer.name: EXCLUDED for layer in layers if layer.weight in barred}
         return [layer for layer in layers if layer.name not in reasons], reasons
 
     def shapes(self, model: ir.Model) -> Shapes:

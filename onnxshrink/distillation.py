@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxshrink import pipeline
 from onnxshrink.api import conclude
 from onnxshrink.context import Context
+from onnxshrink.data.samples import Samples
 from onnxshrink.data.sources import DataSource
 from onnxshrink.errors import ModelError
 from onnxshrink.extras import require_torch
@@ -21,6 +22,7 @@ from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
 from onnxshrink.result import Result
 from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.tryout import allows_trimming
 from onnxshrink.settings import Settings
 
 
@@ -68,11 +70,20 @@ def distill(
     adopt_interface(learner, original)
     untie_vectors(learner)
     job = prepare_job(original, data, eval_data, metric, settings, progress)
+    if job.fit and job.fit.tokens and not _allows_trimming(learner, job.fit):
+        job = job.untrimmed()
     train.check_model(learner, Context(job, None))
     _check_answers(learner, job)
     # Cleaning comes last: it would fold away biases that are still zero and gains that are one.
     steps = [train, pipeline.pass_class("clean")()]
     return conclude(job, steps, stored_size(teacher, original), start, learner)
+
+
+def _allows_trimming(student: ir.Model, samples: Samples) -> bool:
+    try:
+        return allows_trimming(samples, Session(student, as_written=True))
+    except RunError:  # The check of its answers names that fault.
+        return False
 
 
 def _check_answers(student: ir.Model, job: Job) -> None:

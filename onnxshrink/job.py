@@ -59,11 +59,16 @@ class Job:
         count = max(least, int(work / (self.work * samples.fill())))
         return _batched(samples.head(count), self.work)
 
+    def untrimmed(self) -> Job:
+        """The job for a model that does see padding."""
+        tune = Gate(self.original, self.metric, replace(self.tune.samples, tokens=()), self.track)
+        return replace(self, tune=tune, fit=self.fit and replace(self.fit, tokens=()))
+
     def blame_data(self) -> None:
         """Raise a ``DataError`` if the original itself fails on any sample."""
         session = Session(self.original)
         for samples in (self.judge.samples, self.tune.samples, self.fit):
-            for feed, _, _ in samples or ():
+            for feed, _, _ in replace(samples, tokens=()) if samples else ():
                 _run_original(session, feed, self.judge.samples.synthetic)
 
 

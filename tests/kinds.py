@@ -316,3 +316,16 @@ def softmax_of_a_constant_before_opset_13():
     gains = b.op("Reshape", b.op("Softmax", b.const(b.noise(2, 4, 8, scale=1.0))), b.ints(64))
     b.op("Mul", b.mlp(b.input(128), "hidden"), gains, out="y")
     return b.finish(opset=11, y=("N", 64))
+
+
+@kind
+def constant_sequence_and_bfloat16_expression():
+    b = Builder(32)
+    rows = b.op("SplitToSequence", b.const(b.noise(4, 128)))
+    which = b.op("Gather", b.feed("which", np.zeros(SAMPLES, np.int64)), b.const(0, np.int64))
+    row = b.op("SequenceAt", rows, which)
+    both = b.const(b.noise(2, 128), helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
+    b.nodes.append(helper.make_node("Split", [both], ["one", "two"]))
+    shifts = (b.op("Cast", half, to=TensorProto.FLOAT) for half in ("one", "two"))
+    b.mlp(b.op("Sum", b.input(128), row, *shifts))
+    return b.finish(y=("N", 64))

@@ -27,7 +27,10 @@ def mask_names(feed: Feed) -> list[str]:
     return [
         name
         for name, array in feed.items()
-        if "mask" in name.lower() and array.ndim == 2 and ((array == 0) | (array == 1)).all()
+        if "mask" in name.lower()
+        and array.ndim == 2
+        and array.size
+        and ((array == 0) | (array == 1)).all()
     ]
 
 

@@ -42,7 +42,7 @@ def adopt_interface(student: ir.Model, teacher: ir.Model) -> None:
     )
     student.ir_version = max(student.ir_version, 4)  # Initializers are no longer inputs.
     graph.outputs.clear()
-    graph.outputs.extend(outputs.values())
+    graph.outputs.extend(outputs[value] for value in teacher.graph.outputs)
     student.metadata_props.update(teacher.metadata_props)
 
 
@@ -50,15 +50,16 @@ def _paired(
     needed: Sequence[ir.Value], offered: Sequence[ir.Value], kind: str
 ) -> dict[ir.Value, ir.Value]:
     by_name = {value.name: value for value in offered}
-    if all(value.name in by_name for value in needed):
-        return {value: by_name[value.name] for value in needed}
-    if len(needed) != len(offered):
+    named = {value: by_name[value.name] for value in needed if value.name in by_name}
+    left = [value for value in dict.fromkeys(needed) if value not in named]
+    spare = [value for value in dict.fromkeys(offered) if value not in named.values()]
+    if left and len(left) != len(spare):
         one, other = (", ".join(repr(v.name) for v in side) for side in (needed, offered))
         raise ModelError(
             f"Cannot pair the {kind} of the two models: one has {one}, the other {other}. "
             "Export the student with the teacher's names."
         )
-    return dict(zip(needed, offered, strict=True))
+    return named | dict(zip(left, spare, strict=False))
 
 
 def _check_input(own: ir.Value, twin: ir.Value) -> None:

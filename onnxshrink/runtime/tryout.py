@@ -105,10 +105,15 @@ def _with_trimming(samples: Samples, place: int, session: Session) -> Samples:
     feed = samples.pick([place]).first.feed
     shape = feed[samples.padding.name].shape
     trimmed = replace(samples, tokens=tuple(n for n, a in feed.items() if a.shape[:2] == shape))
-    cut = trimmed.pick([place]).batch(0)
-    whole, short = _outputs(session, feed), _outputs(session, cut.feed)
-    if whole is None or short is None or cut.mask is None or cut.mask.shape == shape:
-        return samples
+    return trimmed if allows_trimming(trimmed, session) else samples
+
+
+def allows_trimming(samples: Samples, session: Session) -> bool:
+    """Whether the shortest sample, of which most is cut, gives the same outputs trimmed."""
+    shortest = samples.sorted_by_length().head(1)
+    feed, cut = shortest.first.feed, shortest.batch(0).feed
+    whole, short = _outputs(session, feed), _outputs(session, cut)
+    if whole is None or short is None or all(cut[n].shape == feed[n].shape for n in feed):
+        return False
     pairs = zip(whole, short, strict=True)
-    same = all(a.ndim == b.ndim and _close(a[tuple(map(slice, b.shape))], b) for a, b in pairs)
-    return trimmed if same else samples
+    return all(a.ndim == b.ndim and _close(a[tuple(map(slice, b.shape))], b) for a, b in pairs)

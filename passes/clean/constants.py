@@ -32,11 +32,18 @@ def _bytes(value: ir.Value) -> float:
     """Infinite if it is not known."""
     if value.const_value is not None:
         return value.const_value.nbytes
+    if not isinstance(value.type, ir.TensorType):
+        return math.inf
     if value.shape is None or not value.shape.is_static():
         return math.inf
     if value.dtype is None or value.dtype == ir.DataType.STRING:
         return math.inf
     return math.prod(value.shape.numpy()) * value.dtype.itemsize
+
+
+def _in_numpy(value: ir.Value) -> bool:
+    """Whether onnxruntime can hand it back."""
+    return value.dtype is not None and value.dtype.numpy().isbuiltin == 1
 
 
 def _shrinks(nodes: set[ir.Node], results: Iterable[ir.Value]) -> bool:
@@ -83,7 +90,8 @@ def _fold_expressions(model: ir.Model) -> bool:
             for value in node.outputs
             if value.is_graph_output() or not nodes.issuperset(value.consumers())
         }
-        found += results if _shrinks(nodes, results) else ()
+        if _shrinks(nodes, results) and all(_in_numpy(value) for value in results):
+            found += results
     if not found:
         return False
     found.sort(key=name_of)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxshrink.arrays import Shapes
-from onnxshrink.context import Context
+from onnxshrink.context import EXCLUDED, Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.channels.groups import Channels, Group
 from onnxshrink.graph.edit import is_op, name_of, other_input, sole_reader
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.graph.segment import ancestors
+from onnxshrink.graph.layers import Kind, Layer, layers_of
+from onnxshrink.graph.segment import ancestors, reads
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,26 @@ class Site:
             return False
         skip = other_input(add, layer.output)
         alike = self.shapes.get(name_of(skip)) == self.shapes.get(name_of(layer.output))
-        return alike and any(skip in n.inputs for n in ancestors([layer.output], {name_of(skip)}))
+        if not alike:
+            return False
+        branch = _downstream(skip, ancestors([layer.output], {name_of(skip)}))
+        held = (x for node in branch for x in layers_of(node))
+        if not branch or any(self.barred.get(x.name) == EXCLUDED for x in held):
+            return False
+        # One run cannot show that the skip is never broadcast, unless the branch reads nothing else
+        # or it has a size above one on every axis but the batch.
+        others = (v for node in branch for v in reads(node) if v.producer() not in branch)
+        alone = all(value is skip or value.is_initializer() for value in others)
+        return alone or 1 not in self.shapes[name_of(skip)][1:]
+
+
+def _downstream(value: ir.Value, nodes: list[ir.Node]) -> set[ir.Node]:
+    """Those of these sorted nodes that depend on ``value``."""
+    found: set[ir.Node] = set()
+    for node in nodes:
+        if any(each is value or each.producer() in found for each in reads(node)):
+            found.add(node)
+    return found
 
 
 def _refusal(layer: Layer, model: ir.Model) -> str | None:

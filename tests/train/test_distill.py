@@ -15,7 +15,8 @@ pytest.importorskip("torch")
 
 import onnxshrink
 from onnxshrink.cli import app
-from tests.helpers import interface, run, tensors
+from tests.cases import Builder
+from tests.helpers import error, interface, run, tensors
 from tests.train.nets import classifier, samples
 
 SMALL = {"hidden": (24, 24), "seed": 1}
@@ -80,3 +81,17 @@ def test_two_processes_train_together_and_one_writes(command, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert "steps of 32 samples" in report["passes"][0]["notes"][0]
     assert agreement(onnx.load("out.onnx")) > 0.85
+
+
+def test_equal_names_are_paired_before_positions():
+    def model(*names):
+        b = Builder(0)
+        inputs = {name: b.feed(name, b.noise(64, 128, scale=1.0)) for name in names}
+        x = inputs.pop("x")
+        b.mlp(b.op("Sub", x, *inputs.values()))
+        return b.finish(y=("N", 64))
+
+    (teacher, feeds), (student, _) = model("x", "other"), model("context", "x")
+    teacher.graph.output.append(teacher.graph.output[0])
+    result = onnxshrink.distill(teacher, student, data=feeds, epochs=1)
+    assert error(teacher, result.model, feeds) < 1e-5
