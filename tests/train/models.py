@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 
+from onnxshrink.graph.io import load_model
 from onnxshrink.runtime.session import Session
 
 
@@ -43,7 +43,7 @@ def tensors(feed):
 
 def assert_agrees(module, model, feed, tolerance=1e-5):
     """The module computes what onnxruntime computes from `model`, node for node."""
-    expected = Session(ir.from_proto(model), 1, as_written=True).run(feed)
+    expected = Session(load_model(model), 1, as_written=True).run(feed)
     for name, actual in module.run(tensors(feed)).items():
         np.testing.assert_allclose(
             actual.detach().numpy(), expected[name], tolerance, tolerance, strict=True

@@ -20,7 +20,10 @@ def tune(path=None, data=None, **options):
 
 
 @pytest.mark.parametrize("crash", [False, True])
-def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, crash):
+def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, request, crash):
+    # A test run in the background inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     whole, path, real, steps = tune(), tmp_path / "state.pt", Trainer._step, []
 
     def step(self):
