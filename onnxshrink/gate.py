@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.data.padding import real_rows
+from onnxshrink.data.padding import without_padding
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import DataError
@@ -45,8 +45,7 @@ def _check_judgeable(runs: Iterable[tuple[Batch, dict[str, Any]]]) -> None:
     entries = missing = 0
     for batch, outputs in runs:
         for _, output, _ in Pair(batch, outputs, outputs).tensors():
-            real = real_rows(batch.mask, output.shape)
-            output = output if real is None else output.reshape(len(real), -1)[real]
+            output = without_padding(output, batch.mask)
             entries += output.size
             missing += int(np.isnan(output).sum()) if output.dtype.kind == "f" else 0
     if 2 * missing >= entries:

@@ -47,6 +47,12 @@ def real_rows(mask: Array | None, shape: tuple[int, ...]) -> Array | None:
     return None
 
 
+def without_padding(tensor: Array, mask: Array | None) -> Array:
+    """The vectors at real tokens; or all of a tensor that does not run over the tokens."""
+    real = real_rows(mask, tensor.shape)
+    return tensor if real is None else tensor.reshape(len(real), -1)[real]
+
+
 def draw_positions(
     shape: tuple[int, ...], axis: int, mask: Array | None, most: int, rng: np.random.Generator
 ) -> tuple[Array, int]:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import name_of
 
 
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The values of its own graph that a node needs, those that its subgraphs capture included."""
-    yield from (value for value in node.inputs if value is not None)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph().all_nodes():
-                yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The branches or the body of a control-flow node."""
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, then the values that its subgraphs take from outside themselves."""
+    found = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        own = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}
+        used = [*(value for inner in graph for value in reads(inner)), *graph.outputs]
+        found += [value for value in used if value not in own]
+    return list(dict.fromkeys(found))
 
 
 def ancestors(wanted: Iterable[ir.Value], known: Container[str] = ()) -> list[ir.Node]:
@@ -29,7 +35,7 @@ def ancestors(wanted: Iterable[ir.Value], known: Container[str] = ()) -> list[ir
             order.append(item)
         elif (node := item.producer()) and node not in seen and name_of(item) not in known:
             seen.add(node)
-            stack += [node, *reversed(list(reads(node)))]
+            stack += [node, *reversed(reads(node))]
     return order
 
 

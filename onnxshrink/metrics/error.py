@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.padding import real_rows
+from onnxshrink.data.padding import without_padding
 from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
 
 _GAP = 6.0  # Columns are judged apart where their sizes jump by this factor.
@@ -38,9 +38,7 @@ class Error(Metric):
             for name, expected, actual in pair.tensors():
                 if expected.shape != actual.shape:
                     return BROKEN
-                real = real_rows(mask, expected.shape)
-                if real is not None:
-                    expected, actual = (a.reshape(len(real), -1)[real] for a in (expected, actual))
+                expected, actual = without_padding(expected, mask), without_padding(actual, mask)
                 if not outputs[name].add((count - 1) % _PARTS, expected, actual):
                     return BROKEN
         groups = [group for output in outputs.values() for group in output.groups()]

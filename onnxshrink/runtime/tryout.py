@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxshrink.arrays import Array, Feed
-from onnxshrink.data.padding import Padding, mask_names, real_rows
+from onnxshrink.data.padding import Padding, mask_names, without_padding
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.sources import taken_apart
 from onnxshrink.runtime.session import RunError, Session
@@ -88,15 +88,11 @@ def _padding(feed: Feed, name: str, session: Session) -> Padding | None:
             continue
         if all(map(_close, before, after)):
             return padding
-        if all(_close(_real(a, real), _real(b, real)) for a, b in zip(before, after, strict=True)):
+        pairs = zip(before, after, strict=True)
+        if all(_close(without_padding(a, real), without_padding(b, real)) for a, b in pairs):
             possible.append(padding)
     # Where positions do not affect each other, either reading passes, and only convention is left.
     return possible[0] if len(possible) == 1 or (possible and name == "attention_mask") else None
-
-
-def _real(output: Array, mask: Array) -> Array:
-    rows = real_rows(mask, output.shape)
-    return output if rows is None else output.reshape(len(rows), -1)[rows]
 
 
 def _with_trimming(samples: Samples, place: int, session: Session) -> Samples:

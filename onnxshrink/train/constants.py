@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.graph.segment import subgraphs
 from onnxshrink.train.tensors import Array
 
 _LITERALS = {
@@ -61,21 +62,6 @@ def constants(graph: ir.Graph) -> Iterator[ir.Value]:
         yield from (value for value in node.outputs if stored(value) is not None)
         for subgraph in subgraphs(node):
             yield from constants(subgraph)
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    """The branches or the body of a control-flow node."""
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
-def reads(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, then the values that its subgraphs take from outside themselves."""
-    found = [value for value in node.inputs if value is not None]
-    for graph in subgraphs(node):
-        own = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}
-        used = [*(value for inner in graph for value in reads(inner)), *graph.outputs]
-        found += [value for value in used if value not in own]
-    return list(dict.fromkeys(found))
 
 
 def known_type(value: ir.Value) -> ir.DataType | None:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from onnxshrink.errors import ModelError
+from onnxshrink.graph.segment import reads
 from onnxshrink.runtime.session import RunError, Session
-from onnxshrink.train.constants import known_type, reads, stored
+from onnxshrink.train.constants import known_type, stored
 from onnxshrink.train.ops.table import MICROSOFT
 from onnxshrink.train.tensors import TORCH_TYPES, to_array, to_tensor
 

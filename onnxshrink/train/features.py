@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onnxshrink.graph.edit import name_of
-from onnxshrink.train.constants import reads
+from onnxshrink.graph.segment import reads
 from onnxshrink.train.flow import SHAPE_READERS, dependents, ordered
 from onnxshrink.train.lessons import Lesson
 from onnxshrink.train.losses import real_part

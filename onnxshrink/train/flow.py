@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 import onnx_ir as ir
 
-from onnxshrink.train.constants import reads, subgraphs
+from onnxshrink.graph.segment import reads, subgraphs
 
 SHAPE_READERS = {"Shape", "Size", "SequenceLength"}
 # Narrower integers may be quantized values, which do carry gradients.

@@ -15,7 +15,8 @@ from onnx_ir.passes.common import InlinePass
 from torch import Tensor
 
 from onnxshrink.errors import DataError, ModelError, UsageError
-from onnxshrink.train.constants import constants, reads, stored
+from onnxshrink.graph.segment import reads
+from onnxshrink.train.constants import constants, stored
 from onnxshrink.train.fallback import Fallback, can_fall_back
 from onnxshrink.train.flow import SHAPE_READERS, dependents, gradient_path, nodes, operands, ordered
 from onnxshrink.train.fusions import recognise

@@ -13,7 +13,6 @@ from .constants import SMALL, fold_constants
 def simplify(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 4)  # From here on, a weight need not be an input.
     _fix_weights(model.graph)
-    common.TopologicalSortPass()(model)
     common.InlinePass()(model)
     lift = common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
     lift(model)
