@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -58,6 +58,8 @@ class Context:
     keep_kernels: bool = False
     #: Whether the pass has let the budget decide anything.
     steered: bool = False
+    #: The sensitivities that the pass has asked for, which go into the report.
+    probed: dict[str, float] = field(default_factory=dict)
     _spent: float | None = None
 
     def layers(self, model: ir.Model) -> tuple[list[Layer], dict[str, str]]:
@@ -84,7 +86,9 @@ class Context:
         job = self.job
         work = 2 * _PROBE_WORK / min(len(layers), MAX_PROBES)
         samples = job.afford((job.fit or job.tune.samples).head(_PROBE_MOST), work, _PROBE_LEAST)
-        return sensitivities(model, layers, samples, job.settings.seed, job.track)
+        found = sensitivities(model, layers, samples, job.settings.seed, job.track)
+        self.probed |= found
+        return found
 
     def drop(self, model: ir.Model) -> float:
         """A cautious figure for the drop of a working model, on the samples kept for steering."""

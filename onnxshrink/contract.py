@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from onnxshrink.context import Context
+    from onnxshrink.report.record import Point
     from onnxshrink.settings import Settings
 
 
@@ -35,6 +36,8 @@ class Outcome:
     changed: dict[str, str] = field(default_factory=dict)  #: What was done.
     untouched: dict[str, str] = field(default_factory=dict)  #: Why nothing was.
     notes: list[str] = field(default_factory=list)
+    curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
+    frontier: list[Point] = field(default_factory=list)
 
 
 def option_name(field_name: str) -> str:

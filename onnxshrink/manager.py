@@ -141,6 +141,9 @@ def _apply(job: Job, run: Run, step: Pass, context: Context) -> Run:
         changed=outcome.changed,
         untouched=outcome.untouched,
         notes=outcome.notes,
+        sensitivity=context.probed,
+        curve=outcome.curve,
+        frontier=outcome.frontier,
     )
     return Run(outcome.model, lowered, multiplies, [*run.records, record])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,17 @@ class Quality:
 
 
 @dataclass(frozen=True)
+class Point:
+    """A model that a search has built and measured."""
+
+    label: str
+    bytes: int
+    latency_ms: float
+    drop: float  #: On the samples that steer, with the search's margin.
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
 class PassRecord:
     spec: str
     seconds: float
@@ -48,6 +59,10 @@ class PassRecord:
     changed: dict[str, str]  #: What was done, by layer.
     untouched: dict[str, str]  #: Why nothing was, by layer.
     notes: list[str]
+    #: By layer: the damage at the outputs per unit of error at its own, where a pass probed that.
+    sensitivity: dict[str, float] = field(default_factory=dict)
+    curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
+    frontier: list[Point] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

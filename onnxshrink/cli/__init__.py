@@ -1,0 +1,40 @@
+"""The command line. Heavy imports wait until a command runs."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+import typer
+
+import onnxshrink
+from onnxshrink.cli.distill import distill
+from onnxshrink.cli.optimize import optimize
+from onnxshrink.cli.passes import list_passes
+from onnxshrink.errors import InputError
+
+EXIT_BAD_INPUT = 2
+
+app = typer.Typer(
+    help=onnxshrink.__doc__,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(optimize)
+app.command()(distill)
+app.command("passes")(list_passes)
+
+
+def main() -> None:
+    # Like Ctrl-C, a polite kill unwinds, so that no scratch file stays behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="onnxshrink")
+    except InputError as error:
+        from onnxshrink.report import terminal
+
+        terminal.show_error(str(error))
+        sys.exit(EXIT_BAD_INPUT)

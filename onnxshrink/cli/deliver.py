@@ -1,0 +1,60 @@
+"""Writing and showing the result of a command that makes a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from onnxshrink.errors import BudgetError, UsageError
+from onnxshrink.ranks import rank
+
+if TYPE_CHECKING:
+    from onnxshrink.progress import Track
+    from onnxshrink.result import Result
+
+EXIT_BUDGET = 3
+
+
+def deliver(
+    work: Callable[[Track], Result],
+    out: Path,
+    report: Path | None,
+    models: list[Path],
+    inputs: list[Path | None],
+) -> None:
+    """Do the work, then write and show the result; or, past the budget, its rejected sibling."""
+    from onnxshrink.files import check_writable
+    from onnxshrink.report import terminal
+    from onnxshrink.report.record import check_report_path
+
+    taken = [path.resolve() for path in inputs if path is not None]
+    taken += [Path(f"{model}.data").resolve() for model in models]
+    check_writable(out)
+    rejected = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
+    if rejected.resolve() in (model.resolve() for model in models):  # Only ``out`` may replace one.
+        raise UsageError(f"A rejected result would overwrite {rejected}. Pick another output name.")
+    for path in filter(None, (out, report)):
+        check_writable(path)
+        if path.resolve() in taken:
+            raise UsageError(f"{path} is in use, and would be overwritten. Pick another name.")
+        taken.append(path.resolve())
+    if report is not None:
+        check_report_path(report)
+    rejection = None
+    with terminal.progress_bars() as track:
+        try:
+            result = work(track)
+        except BudgetError as error:
+            result, rejection, out = error.result, error, rejected
+    if rank() != 0:  # Under torchrun one process writes, and gives the exit code.
+        return
+    if report is not None:
+        result.report.save(report)
+    result.save(out)
+    terminal.show_report(result.report, out)
+    if rejection is not None:
+        terminal.show_error(f"{rejection} The rejected model is {out}.")
+        raise typer.Exit(EXIT_BUDGET)

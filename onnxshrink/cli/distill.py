@@ -1,0 +1,76 @@
+"""``onnxshrink distill``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import onnxshrink
+from onnxshrink.cli.deliver import deliver
+from onnxshrink.cli.options import (
+    Device,
+    EvalData,
+    MaxDrop,
+    Metric,
+    Out,
+    ReportPath,
+    Seed,
+    Threads,
+    TimeLimit,
+    option,
+)
+
+
+def distill(
+    teacher: Annotated[Path, typer.Argument(metavar="TEACHER.onnx", help="The model to imitate.")],
+    student: Annotated[Path, typer.Argument(metavar="STUDENT.onnx", help="The model to train.")],
+    out: Out,
+    data: Annotated[Path, option("Samples: an .npz, or a folder with one .npz per feed.")],
+    eval_data: EvalData = None,
+    metric: Metric = "auto",
+    max_drop: MaxDrop = None,
+    epochs: Annotated[float | None, option("Passes over the samples.", "N")] = None,
+    lr: Annotated[float | None, option("AdamW's peak learning rate.", "X")] = None,
+    batch: Annotated[int | None, option("Samples per step and process.", "N")] = None,
+    weight_decay: Annotated[float | None, option("AdamW's weight decay.", "X")] = None,
+    temperature: Annotated[float | None, option("Softens the class scores.", "X")] = None,
+    alpha: Annotated[float | None, option("The share of the hard labels.", "X")] = None,
+    augment: Annotated[bool, option("Mix float inputs, and crop and mirror images.")] = True,
+    checkpoint: Annotated[Path | None, option("Save the state here, and resume.", "FILE")] = None,
+    time_limit: TimeLimit = "15m",
+    report: ReportPath = None,
+    threads: Threads = 1,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Train a smaller model to imitate a larger one.
+
+    'onnxshrink passes finetune' shows the defaults of the training options.
+    """
+    options: dict[str, Any] = {
+        "data": data,
+        "eval_data": eval_data,
+        "metric": metric,
+        "max_drop": max_drop,
+        "epochs": epochs,
+        "lr": lr,
+        "batch": batch,
+        "weight_decay": weight_decay,
+        "temperature": temperature,
+        "alpha": alpha,
+        "augment": augment,
+        "checkpoint": checkpoint,
+        "time_limit": time_limit,
+        "threads": threads,
+        "seed": seed,
+        "device": device,
+    }
+    deliver(
+        lambda track: onnxshrink.distill(teacher, student, progress=track, **options),
+        out,
+        report,
+        [teacher, student],
+        [data, eval_data, checkpoint],
+    )

@@ -1,0 +1,74 @@
+"""``onnxshrink optimize``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import onnxshrink
+from onnxshrink.cli.deliver import deliver
+from onnxshrink.cli.options import (
+    Data,
+    Device,
+    EvalData,
+    MaxDrop,
+    Metric,
+    Out,
+    ReportPath,
+    Seed,
+    Threads,
+    TimeLimit,
+    option,
+    parse_shape,
+)
+
+
+def optimize(
+    model: Annotated[Path, typer.Argument(metavar="IN.onnx", help="The model to compress.")],
+    out: Out,
+    passes: Annotated[
+        str | None,
+        option("Passes and options, as in svd:rank=64,quant.  [default: svd,quant]", "SPEC"),
+    ] = None,
+    data: Data = None,
+    eval_data: EvalData = None,
+    metric: Metric = "auto",
+    max_drop: MaxDrop = None,
+    goal: Annotated[str, option("What to gain first.", "speed|size")] = "speed",
+    time_limit: TimeLimit = "15m",
+    input_shape: Annotated[
+        list[str] | None, option("The shape to time at. Repeat per input.", "NAME:1,3,224,224")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, option("Layers to leave alone. May be repeated.", "GLOB")
+    ] = None,
+    report: ReportPath = None,
+    portable: Annotated[bool, typer.Option("--portable", help="Standard ONNX only.")] = False,
+    threads: Threads = 1,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Compress a model, and measure what that cost."""
+    options: dict[str, Any] = {
+        "data": data,
+        "eval_data": eval_data,
+        "metric": metric,
+        "max_drop": max_drop,
+        "goal": goal,
+        "time_limit": time_limit,
+        "input_shapes": dict(map(parse_shape, input_shape or ())),
+        "exclude": exclude or (),
+        "portable": portable,
+        "threads": threads,
+        "seed": seed,
+        "device": device,
+    }
+    deliver(
+        lambda track: onnxshrink.optimize(model, passes, progress=track, **options),
+        out,
+        report,
+        [model],
+        [data, eval_data],
+    )

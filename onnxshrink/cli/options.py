@@ -1,0 +1,35 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxshrink.errors import UsageError
+
+
+def option(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar)
+
+
+Out = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Where the result goes.")]
+Data = Annotated[Path | None, option("Samples: an .npz, or a folder with one .npz per feed.")]
+EvalData = Annotated[Path | None, option("Samples to judge on, in place of a part of --data.")]
+Metric = Annotated[str, option("auto, top1, cosine, error, perplexity or FILE.py:FUNC.", "NAME")]
+MaxDrop = Annotated[str | None, option("The largest drop allowed, or off.", "X|off")]
+TimeLimit = Annotated[str, option("When searches and training stop.", "TIME")]
+ReportPath = Annotated[Path | None, option("Write a report: FILE.json or FILE.html.", "FILE")]
+Threads = Annotated[int, option("The threads with which latency is measured.", "N")]
+Seed = Annotated[int, option("The same seed gives the same file.", "N")]
+Device = Annotated[str, option("Where passes that train do so.", "cpu|cuda")]
+
+
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, dims = text.rpartition(":")
+    sizes = re.split(r"[,x]", dims.lower().strip(" []()"))
+    if not name or not all(size.strip().isdecimal() for size in sizes):
+        raise UsageError(f"Cannot read the input shape {text!r}. Write it as name:1,3,224,224.")
+    return name, tuple(map(int, sizes))
