@@ -18,7 +18,9 @@ from onnxshrink.extras import require_torch
 
 if TYPE_CHECKING:
     from onnxshrink.api import optimize
+    from onnxshrink.comparison import compare
     from onnxshrink.distillation import distill
+    from onnxshrink.inspection import inspect
     from onnxshrink.report.record import Report
     from onnxshrink.result import Result
     from onnxshrink.train.bridge import from_torch as from_torch
@@ -33,7 +35,9 @@ __all__ = [
     "Report",
     "Result",
     "UsageError",
+    "compare",
     "distill",
+    "inspect",
     "optimize",
 ]
 
@@ -42,7 +46,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that ``--help`` does not wait for the numerical libraries.
 _LAZY = {
+    "compare": "comparison",
     "distill": "distillation",
+    "inspect": "inspection",
     "optimize": "api",
     "Report": "report.record",
     "Result": "result",

@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import typer
 
 import onnxshrink
+from onnxshrink.cli.data import files_of, with_data
 from onnxshrink.cli.deliver import deliver
 from onnxshrink.cli.options import (
+    DATA_HELP,
     Device,
     EvalData,
     MaxDrop,
@@ -23,11 +25,12 @@ from onnxshrink.cli.options import (
 )
 
 
+@with_data
 def distill(
     teacher: Annotated[Path, typer.Argument(metavar="TEACHER.onnx", help="The model to imitate.")],
     student: Annotated[Path, typer.Argument(metavar="STUDENT.onnx", help="The model to train.")],
     out: Out,
-    data: Annotated[Path, option("Samples: an .npz, or a folder with one .npz per feed.")],
+    data: Annotated[Path, option(DATA_HELP)],
     eval_data: EvalData = None,
     metric: Metric = "auto",
     max_drop: MaxDrop = None,
@@ -72,5 +75,5 @@ def distill(
         out,
         report,
         [teacher, student],
-        [data, eval_data, checkpoint],
+        [*files_of(data, eval_data), checkpoint],
     )

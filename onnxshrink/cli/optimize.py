@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import onnxshrink
+from onnxshrink.cli.data import files_of, with_data
 from onnxshrink.cli.deliver import deliver
 from onnxshrink.cli.options import (
     Data,
@@ -25,18 +26,26 @@ from onnxshrink.cli.options import (
 )
 
 
+@with_data
 def optimize(
     model: Annotated[Path, typer.Argument(metavar="IN.onnx", help="The model to compress.")],
     out: Out,
     passes: Annotated[
         str | None,
-        option("Passes and options, as in svd:rank=64,quant.  [default: svd,quant]", "SPEC"),
+        option("Passes and options, as in svd:rank=64,quant.  [default: auto]", "SPEC"),
     ] = None,
     data: Data = None,
     eval_data: EvalData = None,
     metric: Metric = "auto",
     max_drop: MaxDrop = None,
     goal: Annotated[str, option("What to gain first.", "speed|size")] = "speed",
+    target_size: Annotated[
+        str | None, option("Stop at this file size, such as 10MB.", "SIZE")
+    ] = None,
+    target_speedup: Annotated[float | None, option("Stop at this speed-up.", "X")] = None,
+    recipe: Annotated[
+        Path | None, option("Replay a saved plan, without searching.", "FILE")
+    ] = None,
     time_limit: TimeLimit = "15m",
     input_shape: Annotated[
         list[str] | None, option("The shape to time at. Repeat per input.", "NAME:1,3,224,224")
@@ -57,6 +66,9 @@ def optimize(
         "metric": metric,
         "max_drop": max_drop,
         "goal": goal,
+        "target_size": target_size,
+        "target_speedup": target_speedup,
+        "recipe": recipe,
         "time_limit": time_limit,
         "input_shapes": dict(map(parse_shape, input_shape or ())),
         "exclude": exclude or (),
@@ -70,5 +82,5 @@ def optimize(
         out,
         report,
         [model],
-        [data, eval_data],
+        [*files_of(data, eval_data), recipe],
     )

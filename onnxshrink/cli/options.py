@@ -16,7 +16,8 @@ def option(text: str, metavar: str | None = None) -> Any:
 
 
 Out = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Where the result goes.")]
-Data = Annotated[Path | None, option("Samples: an .npz, or a folder with one .npz per feed.")]
+DATA_HELP = "Samples: .npz, .npy, a folder of those or of images, text, or FILE.py:FUNC."
+Data = Annotated[Path | None, option(DATA_HELP)]
 EvalData = Annotated[Path | None, option("Samples to judge on, in place of a part of --data.")]
 Metric = Annotated[str, option("auto, top1, cosine, error, perplexity or FILE.py:FUNC.", "NAME")]
 MaxDrop = Annotated[str | None, option("The largest drop allowed, or off.", "X|off")]
