@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -39,6 +40,9 @@ def optimize(
     threads: int = 1,
     seed: int = 0,
     device: str = "cpu",
+    target_size: int | str | None = None,
+    target_speedup: float | None = None,
+    recipe: str | os.PathLike[str] | None = None,
     progress: Track = silent,
 ) -> Result:
     """Compress a model, and measure the result against it in onnxruntime.

@@ -51,6 +51,8 @@ class Pass(BaseModel):
 
     name: ClassVar[str]
     stage: ClassVar[Stage]
+    #: Whether an ordinary model needs training afterwards, which a refusal then advises.
+    needs_training: ClassVar[bool] = False
 
     def __init__(self, /, **options: Any) -> None:
         try:

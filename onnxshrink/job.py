@@ -51,7 +51,7 @@ class Job:
     metric_reason: str
     limit: float | None  #: The largest drop allowed; None if the gate is off.
     fit: Samples | None  #: Real samples to fit on.
-    tune: Gate  #: Steers searches. Its samples are never fitted on while there is a limit.
+    tune: Gate  #: Steers searches. Its samples are never fitted on.
     judge: Gate  #: Decides on the result. Nothing else sees its samples.
 
     def afford(self, samples: Samples, work: float, least: int) -> Samples:
@@ -141,7 +141,7 @@ def prepare_job(
         noise = make_up(2 * count, style=style)
         fit, tune, judge = None, noise.head(count), noise.pick(range(count, 2 * count))
     else:
-        fit, tune, judge = _share_out(given, held, work, limit is not None, settings.seed)
+        fit, tune, judge = _share_out(given, held, work, settings.seed)
     # The judge sees samples as they were given, and so does a function of the user's.
     judge = replace(judge, tokens=())
     tune = replace(tune, tokens=()) if isinstance(chosen, Custom) else tune
@@ -184,9 +184,13 @@ def _work(model: ir.Model, shapes: Shapes) -> float:
 
 
 def _share_out(
-    given: Samples | None, held: Samples | None, work: float, steer: bool, seed: int
+    given: Samples | None, held: Samples | None, work: float, seed: int
 ) -> tuple[Samples | None, Samples, Samples]:
-    """The samples to fit on, to steer by, and to judge on."""
+    """The samples to fit on, to steer by, and to judge on.
+
+    Even with the gate off none that steer are fitted on. A refit learns few samples by heart, and
+    on those any later training would seem to do harm.
+    """
     rng = np.random.default_rng(seed)
 
     def split(samples: Samples, count: int, fill: float = 1.0) -> tuple[Samples, Samples]:
@@ -206,4 +210,4 @@ def _share_out(
     if held is None:
         held, rest = split(rest, round(JUDGE_SHARE * total))
     tune, fit = split(rest, round(TUNE_SHARE * total), rest.fill())
-    return fit if steer else rest, tune, held
+    return fit, tune, held

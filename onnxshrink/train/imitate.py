@@ -44,7 +44,8 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe) -> Outcome:
     def unchanged(why: str, notes: list[str]) -> Outcome:
         return Outcome(model, {}, {layer.name: why for layer in student.layers} | excluded, notes)
 
-    samples = _training_samples(job)
+    samples = job.fit
+    assert samples is not None
     plan = make_plan(recipe, job, samples, student)
     if not plan.steps:
         return unchanged("no steps asked for", [])
@@ -60,16 +61,9 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe) -> Outcome:
         if team.from_lead(lambda: context.drop(trained) <= context.drop(model)):
             changed = {layer.name: "trained" for layer in student.layers if student.trains(layer)}
             frozen = {x.name: "a fixed table" for x in student.layers if x.name not in changed}
-            return Outcome(trained, changed, frozen | excluded, notes)
+            return Outcome(trained, changed, frozen | excluded, notes, history.curve)
     notes.append("Training did not help on the held-out samples, so the weights are as they were.")
-    return unchanged("training did not help", notes)
-
-
-def _training_samples(job: Job) -> Samples:
-    """Without a limit the job also fits on the samples that steer. Here they pick the state."""
-    assert job.fit is not None
-    held = set(job.tune.samples.indices)
-    return replace(job.fit, indices=[index for index in job.fit.indices if index not in held])
+    return replace(unchanged("training did not help", notes), curve=history.curve)
 
 
 def _train(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class History:
     hurried: bool = False  #: Whether the clock has driven the schedule.
     back_offs: int = 0
     last_back_off: int = 0  #: Its step.
+    curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
 
 
 class Trainer:
@@ -68,7 +69,7 @@ class Trainer:
         self._half = None if objective.student.quantized else team.half_type(device)
         self._scaler = torch.GradScaler(self._device, enabled=self._half is torch.float16)
         loss = self._held_out_loss()
-        self._best, self._history = self._snapshot(), History(loss, loss)
+        self._best, self._history = self._snapshot(), History(loss, loss, curve=[(0, loss)])
 
     def run(self, seconds: float, checkpoint: Checkpoint | None, track: Track) -> History:
         """Train, and leave the student in its best state."""
@@ -137,6 +138,8 @@ class Trainer:
 
     def _check(self) -> None:
         history, loss = self._history, self._held_out_loss()
+        if math.isfinite(loss):
+            history.curve.append((history.step, loss))
         if loss < history.best_loss:
             self._best, history.best_loss, history.best_step = self._snapshot(), loss, history.step
         elif not loss <= _DIVERGED * history.first_loss:
