@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import onnxruntime as ort
 
 from onnxshrink.arrays import Feed
 from onnxshrink.graph.cost import INTEGER_KERNELS
-from onnxshrink.graph.io import without_weights, write_model
+from onnxshrink.graph.io import tensor_bytes, without_weights, write_model
 
 VERSION: str = ort.__version__
 
@@ -28,7 +29,8 @@ class Session:
 
     ``threads=0`` uses all cores. With ``simulate``, quantize and dequantize nodes are computed as
     written, which a model that is not yet lowered needs. With ``as_written`` nothing at all is
-    optimised, which loads fastest. ``dump`` receives the graph that really runs.
+    optimised, which loads fastest. ``dump`` receives the graph that really runs, and the
+    folder ``trace`` the profiler's events.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Session:
         simulate: bool = False,
         as_written: bool = False,
         dump: Path | None = None,
+        trace: Path | None = None,
     ) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
@@ -49,7 +52,11 @@ class Session:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if as_written:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if as_written or (dump and not trace):  # Packing weights only pays where speed counts.
             options.add_session_config_entry("session.disable_prepacking", "1")
+        if trace is not None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(trace / "trace")
         if dump is not None:
             options.optimized_model_filepath = str(dump)
             for key, value in (("file_name", "weights"), ("min_size_in_bytes", "1024")):
@@ -83,16 +90,39 @@ class Session:
             raise RunError(str(error)) from error
 
 
-def kernels(model: ir.Model) -> Counter[str]:
-    """The operators that onnxruntime really runs for a model, after its own rewrites."""
-    with tempfile.TemporaryDirectory() as folder:
+@dataclass(frozen=True)
+class Loaded:
+    """What onnxruntime has made of a model by its own rewrites and constant folding."""
+
+    kernels: Counter[str]  #: The operators that really run.
+    weight_bytes: int  #: The tensors that stay in memory. Decoded weights count as decoded.
+
+    @classmethod
+    def of(cls, optimized: ir.Model) -> Loaded:
+        operators = Counter(node.op_type for node in optimized.graph.all_nodes())
+        return cls(operators, tensor_bytes(optimized))
+
+    @property
+    def integer_kernels(self) -> int:
+        """How many products and convolutions run on integer kernels."""
+        return sum(self.kernels[op_type] for op_type in INTEGER_KERNELS)
+
+
+def read_dump(path: Path) -> ir.Model:
+    """The graph that a session has dumped. Its large tensors have shapes, but no content."""
+    return ir.serde.deserialize_model(onnx.load(path, load_external_data=False))
+
+
+def loaded(model: ir.Model) -> Loaded:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "optimized.onnx")
         Session(model, dump=path)
-        optimized = ir.serde.deserialize_model(onnx.load(path, load_external_data=False))
-    return Counter(node.op_type for node in optimized.graph.all_nodes())
+        return Loaded.of(read_dump(path))
+
+
+def kernels(model: ir.Model) -> Counter[str]:
+    return loaded(model).kernels
 
 
 def integer_kernels(model: ir.Model) -> int:
-    """How many products and convolutions really run on integer kernels."""
-    counts = kernels(model)
-    return sum(counts[op_type] for op_type in INTEGER_KERNELS)
+    return loaded(model).integer_kernels
