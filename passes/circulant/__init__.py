@@ -1,0 +1,120 @@
+"""``circulant``: layers of blocks that are each one vector, ``Wx = IFFT(FFT(c) · FFT(x))``."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import onnx_ir as ir
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
+
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.errors import ModelError
+from onnxshrink.graph.edit import Editor, remove_unused
+from onnxshrink.graph.layers import by_weight, find_layers
+from onnxshrink.graph.opset import raise_opset
+from onnxshrink.runtime.walk import MAX_FAN_IN, Walk, can_fit
+from onnxshrink.solve.circulant import BlockCirculant, nearest, nearest_in_output
+
+from .blocks import Plan, choose_blocks
+from .race import Race
+from .rewrite import Rewriter
+from .target import OPSETS, Form, Target, refusal
+
+
+class Circulant(Pass):
+    """Make layers block-circulant: each square block is one vector and its rotations.
+
+    Takes Gemm, MatMul, pointwise Conv and the matrices of LSTM, GRU and RNN, in any shape. A layer
+    that is already circulant is converted exactly. Any other starts as the nearest such matrix and
+    needs training: put finetune after this pass.
+    """
+
+    name = "circulant"
+    stage = Stage.STRUCTURE
+    needs_training: ClassVar[bool] = True
+
+    block: Annotated[int, Field(ge=2)] | Literal["full"] | None = Field(
+        None, description="The side of a block, or full for one per matrix. By default 16."
+    )
+    form: Literal["auto", "matmul", "dft", "dense"] = Field(
+        "auto",
+        description="The DFT as MatMul or as an operator, or expand at load; auto times them.",
+    )
+
+    @field_validator("block", mode="wrap")
+    @classmethod
+    def _name_both_kinds(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError("Give a whole number of at least 2, or full") from None
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        layers, untouched = context.layers(model)
+        targets = []
+        for readers in by_weight(layers):
+            if reason := refusal(readers):
+                untouched |= dict.fromkeys((layer.name for layer in readers), reason)
+            else:
+                targets.append(Target(readers))
+        stated = self.block is not None or self.form != "auto"
+        plans, left = choose_blocks(model, targets, self.block, stated, context.budget is not None)
+        outcome = Outcome(model, untouched=untouched | left)
+        if plans:
+            self._build(outcome, plans, self._forms(model, plans, context), context)
+        return outcome
+
+    def _forms(self, model: ir.Model, plans: list[Plan], context: Context) -> dict[str, Form]:
+        """Each layer's form. The model is raised to the opset that they need."""
+        shapes = context.shapes(model)
+        race, forms = Race(model, shapes, context.job.settings.threads), {}
+        for plan in context.job.track(plans, "Choosing forms"):
+            for layer in plan.target.readers:
+                if plan.target.only_dense(layer) or (self.form == "auto" and context.keep_kernels):
+                    forms[layer.name] = Form.DENSE
+                elif self.form == "auto":
+                    forms[layer.name] = race.fastest(layer, plan.block)
+                else:
+                    forms[layer.name] = Form(self.form)
+        needed = max(OPSETS[form] for form in forms.values())
+        if raise_opset(model, needed, shapes):
+            return forms
+        if self.form == "auto" and raise_opset(model, OPSETS[Form.DENSE], shapes):
+            return dict.fromkeys(forms, Form.DENSE)
+        raise ModelError(
+            f"{self.spec()} needs opset {needed}, to which this model cannot be converted. Export "
+            "it at that opset or later."
+        )
+
+    def _build(
+        self, outcome: Outcome, plans: list[Plan], forms: dict[str, Form], context: Context
+    ) -> None:
+        model, job = outcome.model, context.job
+        samples = context.fit_samples() if any(plan.exact is None for plan in plans) else None
+        walk = Walk(model, model.clone(), samples, job.settings.seed) if samples else None
+        # Raising the opset makes a new graph, so layers are looked up again.
+        layers, rewriter = {layer.name: layer for layer in find_layers(model)}, Rewriter(model)
+        for plan in job.track(plans, "Making layers circulant"):
+            target = Target([layers[layer.name] for layer in plan.target.readers])
+            for layer in target.readers:
+                line = (
+                    f"blocks of {plan.block}{', exact' if plan.exact else ''}: {forms[layer.name]}"
+                )
+                why = self.form != "dense" and target.only_dense(layer)
+                outcome.changed[layer.name] = f"{line} ({why})" if why else line
+            found = plan.exact or _fit(rewriter.editor, target, plan.block, walk)
+            rewriter.rewrite(target, found, forms)
+        remove_unused(model)
+
+
+def _fit(editor: Editor, target: Target, block: int, walk: Walk | None) -> BlockCirculant:
+    """With data, the least error in the layer's output. Its bias then takes up the mean."""
+    layer = target.layer
+    fits = walk is not None and can_fit(layer, editor.model) and block <= MAX_FAN_IN
+    moments = walk.moments(layer) if walk is not None and fits else None
+    if moments is None:
+        return nearest(target.matrix(), block)
+    found = nearest_in_output(moments.refit(), block, moments.damped())
+    layer.set_bias(editor, moments.bias(found.matrix()))
+    return found
