@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from models import distilbert, minilm, mlp, resnet
+from models import distilbert, lstm, minilm, mlp, resnet
 from models.workload import Workload
 
 RECIPES: dict[str, Callable[[Path, Workload], None]] = {
@@ -15,6 +15,7 @@ RECIPES: dict[str, Callable[[Path, Workload], None]] = {
     "resnet50": partial(resnet.build, "microsoft/resnet-50"),
     "distilbert": distilbert.build,
     "minilm": minilm.build,
+    "lstm": lstm.build,
 }
 
 

@@ -1,4 +1,4 @@
-"""Fashion-MNIST, from the Debian package `dataset-fashion-mnist`, and an MLP trained on it."""
+"""Fashion-MNIST, from the Debian package `dataset-fashion-mnist`, and training on it."""
 
 import gzip
 from itertools import pairwise
@@ -24,18 +24,28 @@ def load_split(split: Literal["train", "t10k"]) -> tuple[np.ndarray, np.ndarray]
 
 
 def train_mlp(hidden: tuple[int, ...], images: np.ndarray, labels: np.ndarray) -> torch.nn.Module:
-    """A ReLU network with the given hidden widths, trained with Adam on a cosine schedule."""
+    """A ReLU network with the given hidden widths."""
     torch.manual_seed(SEED)
     network = torch.nn.Sequential()
     for fan_in, fan_out in pairwise((PIXELS, *hidden)):
         network.extend([torch.nn.Linear(fan_in, fan_out), torch.nn.ReLU()])
     network.append(torch.nn.Linear(hidden[-1], CLASSES))
+    return train(network, images, labels)
 
+
+def train(
+    network: torch.nn.Module,
+    images: np.ndarray,
+    labels: np.ndarray,
+    epochs: int = EPOCHS,
+    rate: float = 1e-3,
+) -> torch.nn.Module:
+    """Adam on a cosine schedule."""
     inputs, targets = torch.from_numpy(images), torch.from_numpy(labels)
-    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    optimizer = torch.optim.Adam(network.parameters(), lr=rate, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     torch.set_flush_denormal(True)  # Adam's averages for dead units decay into slow denormals.
-    for _ in range(EPOCHS):
+    for _ in range(epochs):
         for rows in torch.randperm(len(inputs)).split(BATCH):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(network(inputs[rows]), targets[rows]).backward()

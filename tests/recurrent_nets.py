@@ -3,6 +3,8 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.cases import Builder
+
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 STEPS = 6
 #: Keyword arguments of `recurrent` that between them use every input and attribute.
@@ -81,3 +83,37 @@ def recurrent(
 
     opsets = [helper.make_opsetid("", 17)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8), feed
+
+
+def sequence_model(op="LSTM", direction="forward", layers=1, history=True, **attributes):
+    """Batch-first steps of 6 numbers, a projection, stacked recurrent layers and a dense head.
+
+    Without `history` the last layer gives only its final state.
+    """
+    b, rng, hidden, width = Builder(3), np.random.default_rng(3), 48, 64
+    directions = 1 + (direction == "bidirectional")
+    x = b.op("MatMul", b.input(STEPS, 6), b.const(b.noise(6, width, scale=0.6)))
+    x = b.op("Relu", b.op("Add", x, b.const(b.noise(width))))
+    x = b.op("Transpose", x, perm=[1, 0, 2])
+    for index in range(layers):
+        w, r = (
+            b.const(random_weight(rng, directions, GATES[op], hidden, n)) for n in (width, hidden)
+        )
+        bias = b.const(b.noise(directions, 2 * GATES[op] * hidden))
+        whole, width = history or index < layers - 1, directions * hidden
+        outputs = [f"states{index}"] if whole else ["", f"states{index}"]
+        options = {"hidden_size": hidden, "direction": direction, **attributes}
+        b.nodes.append(helper.make_node(op, [x, w, r, bias], outputs, f"rnn{index}", **options))
+        x = b.op("Transpose", outputs[-1], perm=[0, 2, 1, 3] if whole else [1, 0, 2])
+        x = b.op("Reshape", x, b.ints(*[0] * (1 + whole), -1))
+    x = b.op("ReduceMean", x, axes=[0], keepdims=0) if history else x
+    b.op("Gemm", x, b.const(b.noise(width, 10, scale=0.5)), b.const(b.noise(10)), out="y")
+    return b.finish(y=("N", 10))[0]
+
+
+def sequences(seed, count):
+    return {"x": np.random.default_rng(seed).standard_normal((count, STEPS, 6), np.float32)}
+
+
+def stored_numbers(model):
+    return sum(int(np.prod(tensor.dims)) for tensor in model.graph.initializer)

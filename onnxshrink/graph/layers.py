@@ -60,8 +60,9 @@ class Layer:
 
     @property
     def output(self) -> ir.Value:
-        """The result, bias included."""
-        return (self.bias_node or self.node).outputs[0]
+        """The result, bias included. Of a recurrent node, the first that anything reads."""
+        outputs = (self.bias_node or self.node).outputs
+        return next((v for v in outputs if v.uses() or v.is_graph_output()), outputs[0])
 
     @property
     def channel_axis(self) -> int:
@@ -154,7 +155,8 @@ def layers_of(node: ir.Node) -> list[Layer]:
         shape = tuple(weight.const_value.shape.numpy())  # type: ignore[union-attr]
         kind, axes, groups = _describe(node, slot, [shape[axis] for axis in order])
         layout = Layout(shape, tuple(order[axis] for axis in axes), groups)
-        name = f"{name_of(node)}:{slot}" if layers else name_of(node)
+        # A recurrent matrix keeps its name when the input matrix is no longer a stored one.
+        name = f"{name_of(node)}:{slot}" if layers or slot > 1 else name_of(node)
         layers.append(Layer(name, node, slot, kind, weight, layout, dtype))
     return layers
 

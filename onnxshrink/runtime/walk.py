@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +13,10 @@ from onnxshrink.data.samples import Samples
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import is_constant, is_op, other_input, required, sole_reader
 from onnxshrink.graph.layers import Kind, Layer, find_layers
+from onnxshrink.graph.recurrent import Gates, gates_of
 from onnxshrink.graph.rows import layer_rows
 from onnxshrink.runtime.frontier import Frontier
+from onnxshrink.runtime.steps import step_inputs
 from onnxshrink.solve.moments import Moments, gather_moments
 
 #: The widest layer whose covariance is gathered: 1 GiB of float32.
@@ -23,9 +25,13 @@ _ROWS_PER_INPUT, _LEAST_ROWS = 8, 16384
 
 
 def can_fit(layer: Layer, model: ir.Model) -> bool:
-    """Whether a walk can gather this layer's moments."""
+    """Whether a walk can gather this layer's moments. A recurrent one must come as ``Gates``."""
     return (
-        layer.kind in (Kind.DENSE, Kind.CONV)
+        (
+            layer.bias_is_stored
+            if isinstance(layer, Gates)
+            else layer.kind in (Kind.DENSE, Kind.CONV)
+        )
         and layer.node.graph is model.graph
         and not layer.shared
         and not is_constant(layer.input)
@@ -46,6 +52,7 @@ class Walk:
         self._rng = np.random.default_rng(seed)
         self._places = {node: place for place, node in enumerate(model.graph)}
         self._twins = {layer.name: layer for layer in find_layers(reference or model)}
+        self._model, self._original = model, reference or model
         self._current = Frontier(model, samples)
         self._reference = None if reference is None else Frontier(reference, samples)
 
@@ -54,7 +61,8 @@ class Walk:
 
         ``kept`` marks the output channels of the reference that the layer still has.
         """
-        return gather_moments(layer.matrix(), self._rows(layer, kept))
+        rows = self._gate_rows(layer, kept) if isinstance(layer, Gates) else self._rows(layer, kept)
+        return gather_moments(layer.matrix(), rows)
 
     def counts(self, layer: Layer) -> Array:
         """How often each row of an embedding table is looked up, padding left out."""
@@ -66,15 +74,44 @@ class Walk:
         return counts
 
     def _rows(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:
-        masks = self._current.masks
-        left = max(_ROWS_PER_INPUT * layer.layout.fan_in, _LEAST_ROWS)
-        for index, (x, y) in enumerate(self._tensors(layer, kept)):
-            # Short sequences come first, and leave the rows that they do not need to long ones.
-            most, mask = max(-(-left // (len(masks) - index)), 1), masks[index]
-            positions, _ = draw_positions(y.shape, layer.channel_axis, mask, most, self._rng)
-            left -= len(positions)
-            if len(positions):
+        draw = self._drawing(layer)
+        for (x, y), mask in zip(self._tensors(layer, kept), self._current.masks, strict=True):
+            if len(positions := draw(y.shape, mask)):
                 yield layer_rows(layer, x, y, positions)
+
+    def _drawing(self, layer: Layer) -> Callable[[tuple[int, ...], Array | None], Array]:
+        """Draws the positions of one batch after another."""
+        left = max(_ROWS_PER_INPUT * layer.layout.fan_in, _LEAST_ROWS)
+        batches = len(self._current.masks)
+
+        def draw(shape: tuple[int, ...], mask: Array | None) -> Array:
+            nonlocal left, batches
+            # Short sequences come first, and leave the rows that they do not need to long ones.
+            most = max(-(-left // batches), 1)
+            positions, _ = draw_positions(shape, layer.channel_axis, mask, most, self._rng)
+            left, batches = left - len(positions), batches - 1
+            return positions
+
+        return draw
+
+    def _gate_rows(self, layer: Gates, kept: Array | None) -> Iterator[tuple[Array, Array]]:
+        """R is fitted on the reference's states: the model's own change with the fit."""
+        twin, draw = gates_of(self._twins[layer.name]), self._drawing(layer)
+        matrix, bias = twin.matrix(), twin.bias()[:, None]
+        if kept is not None:
+            matrix, bias = matrix.compress(kept, -1), bias.compress(kept, -1)
+        own = None
+        if self._reference is not None and not layer.on_state:
+            own = step_inputs(self._model, self._current, layer)
+        for wanted, mask in step_inputs(self._original, self._reference or self._current, twin):
+            given = wanted if own is None else next(own)[0]
+            if not len(positions := draw(wanted.shape[1:], mask)):
+                continue
+            sample, step = np.divmod(positions, wanted.shape[2])
+            x, source = (t[:, sample, step].astype(np.float32, order="C") for t in (given, wanted))
+            if layer.on_state and kept is not None:
+                x = x.compress(kept[: twin.units], -1)
+            yield x, source @ matrix + bias
 
     def _tensors(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:
         """The input and the wanted output. A residual branch also makes up for its skip path."""

@@ -18,6 +18,7 @@ from onnxshrink.gate import Gate
 from onnxshrink.graph.channels.groups import Group, Tap
 from onnxshrink.graph.edit import Editor, assign, content
 from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.recurrent import affine
 from onnxshrink.metrics.error import Error
 from onnxshrink.progress import silent
 from onnxshrink.runtime.sensitivity import MAX_PROBES
@@ -78,7 +79,7 @@ def _masked(model: ir.Model, group: Group, ranking: Ranking, count: int) -> ir.M
     for tap in group.readers:
         layer = layers[tap.layer.name]
         if (fit := ranking.fits.get(tap)) is not None:
-            _make_up(editor, layer, tap, fit, dropped, kept)
+            _make_up(editor, affine(layer), tap, fit, dropped, kept)
         else:
             weight = content(layer.weight).copy()
             np.moveaxis(weight, tap.axis, 0)[tap.places[dropped]] = 0

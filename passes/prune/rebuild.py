@@ -12,6 +12,7 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome
 from onnxshrink.graph.edit import Editor, name_of, remove_unused
 from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.recurrent import affine
 from onnxshrink.runtime.walk import Walk, can_fit
 
 from .scores import EFFORT, Ranking, Rankings
@@ -88,9 +89,7 @@ def _refit(
     job, model = context.job, site.model
     first = next(place for place, layer in enumerate(site.layers) if layer.name in cut)
     names = {layer.name for layer in site.layers[first + 1 :]}
-    layers = [
-        layer for layer in find_layers(model) if layer.name in names and can_fit(layer, model)
-    ]
+    layers = [x for x in map(affine, find_layers(model)) if x.name in names and can_fit(x, model)]
     walk, editor, refitted = Walk(model, reference, samples, job.settings.seed), Editor(model), []
     for layer in job.track(layers, "Refitting layers"):
         if (moments := walk.moments(layer, masks.get(layer.name))) is None:

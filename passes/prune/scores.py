@@ -12,6 +12,7 @@ import numpy as np
 from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.graph.channels.groups import Group, Tap
+from onnxshrink.graph.recurrent import affine
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.moments import Moments
 from onnxshrink.solve.select import Reader, invert, select
@@ -26,7 +27,7 @@ EFFORT = 2.5
 
 @dataclass(frozen=True)
 class Fit:
-    """What data has shown of one reader of a group, for each of its Conv groups."""
+    """What data has shown of one reader of a group, for each of its Conv groups or directions."""
 
     problems: list[Reader]  #: In units of the variance of the layer's output.
     scale: float  #: By which their weights exceed the layer's.
@@ -80,7 +81,8 @@ def _by_error(site: Site, context: Context) -> Iterator[tuple[Group, Ranking]]:
         for tap in group.readers:
             taps[tap.layer.name].append((group, tap))
     fits: defaultdict[Group, dict[Tap, Fit]] = defaultdict(dict)
-    for layer in job.track([x for x in site.layers if x.name in taps], "Ranking channels"):
+    layers = [affine(layer) for layer in site.layers if layer.name in taps]
+    for layer in job.track(layers, "Ranking channels"):
         moments = walk.moments(layer) if can_fit(layer, site.model) else None
         whole = None if moments is None else _fit(moments)
         for group, tap in taps[layer.name]:

@@ -20,14 +20,15 @@ from .target import Target, refusal
 #: The share of the weights that is kept when no budget can decide.
 DEFAULT_RATIO = 0.5
 _FIRST_GUESS = 0.05**2  # Damage: the squared relative error at the outputs.
+_NO_FASTER = "a split would save only bytes: give an amount, or --goal size"
 
 
 class Svd(Pass):
     """Split layers into two thinner ones of low rank.
 
-    Takes Gemm, MatMul, Conv and embedding tables. With data the factors minimise the error of each
-    layer's output; without, they are the truncated SVD of its weight. With no amount it goes as
-    far as the quality budget allows. A split that is not cheaper is never made.
+    Takes Gemm, MatMul, Conv, embedding tables and recurrent layers. With data the factors minimise
+    the error of each layer's output; without, they are the truncated SVD of its weight. With no
+    amount it goes as far as the quality budget allows. A split that is not cheaper is never made.
     """
 
     name = "svd"
@@ -71,8 +72,10 @@ class Svd(Pass):
         if self.energy is not None:
             return build(ranks.by_energy(model, targets, self.energy, context))
         if self.ratio is not None or context.budget is None:
-            plan, notes = ranks.by_ratio(model, targets, self.ratio or DEFAULT_RATIO, context)
-            outcome = build(plan)
+            for_speed = self.ratio is None and context.job.settings.goal == "speed"
+            chosen = {n: t for n, t in targets.items() if not (for_speed and t.stored_only)}
+            plan, notes = ranks.by_ratio(model, chosen, self.ratio or DEFAULT_RATIO, context)
+            outcome = build(dict.fromkeys(targets, _NO_FASTER) | plan)
             outcome.notes += notes
             return outcome
         ladder = Ladder(ranks.within_budget(model, targets, context))

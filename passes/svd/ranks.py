@@ -72,7 +72,7 @@ def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
     total = 0.0
     for layer in target.readers:
         positions = cost.float_uses(layer, shapes)
-        if rank is None:
+        if rank is None or target.stored_only:
             total += cost.float_time(layer, shapes)
         elif layer.kind is Kind.EMBEDDING:
             total += 2 * cost.NODE + positions * rank * layer.layout.fan_in

@@ -12,11 +12,12 @@ from onnxshrink.arrays import Array
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
 from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.graph.recurrent import Gates, affine, is_recurrent, mixed_readers
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.factor import energies, factor
 from onnxshrink.solve.moments import Moments, solve_positive
 
-from . import rewrite
+from . import gates, rewrite
 
 #: What data has shown: a layer's moments, a table's weight per row, or nothing.
 Evidence: TypeAlias = Moments | Array | None
@@ -27,13 +28,14 @@ def refusal(readers: list[Layer]) -> str | None:
     first = readers[0]
     if fake.grid_of(first.weight):
         return "already on a grid"
-    if any(layer.kind is Kind.OTHER for layer in readers):
+    if any(layer.kind is Kind.OTHER and not is_recurrent(layer) for layer in readers):
         return "of a kind that has no split"
     if any(layer.layout.groups > 1 for layer in readers):
         return "grouped or depthwise"
     if len(readers) == 1 and first.shared:
         return "weight also read by something that is no layer"
-    if any(layer.kind is Kind.CONV and layer.layout != first.layout for layer in readers):
+    reshaped = any(layer.kind is Kind.CONV and layer.layout != first.layout for layer in readers)
+    if reshaped or mixed_readers(readers):
         return "weight read in several layouts"
     return None if np.isfinite(content(first.weight)).all() else "weight not finite"
 
@@ -47,7 +49,12 @@ class Target:
 
     @property
     def layer(self) -> Layer:
-        return self.readers[0]
+        return affine(self.readers[0])
+
+    @property
+    def stored_only(self) -> bool:
+        """Whether the factors are multiplied out at load, and so save bytes but no time."""
+        return isinstance(layer := self.layer, Gates) and layer.on_state
 
     @property
     def width(self) -> int:
@@ -60,6 +67,8 @@ class Target:
     def sides(self) -> tuple[int, int]:
         """The shape of the matrix that is factored."""
         layout = self.layer.layout
+        if isinstance(self.layer, Gates):
+            return gates.shape(self.layer)[1:]
         if self.layer.kind is Kind.EMBEDDING:
             return layout.channels, layout.fan_in
         return layout.fan_in // self.width, layout.channels * self.width
@@ -70,7 +79,8 @@ class Target:
 
     def size(self, rank: int) -> int:
         """The weights in the factors."""
-        return rank * sum(self.sides)
+        pairs = gates.shape(self.layer)[0] if isinstance(self.layer, Gates) else 1
+        return pairs * rank * sum(self.sides)
 
     def observe(self, model: ir.Model, walk: Walk | None) -> Evidence:
         layer = self.layer
@@ -86,7 +96,10 @@ class Target:
 
     def spectrum(self, evidence: Evidence) -> Array:
         """The share of the output's variance in each direction, largest first."""
-        found = energies(*self._problem(self.layer.matrix(), evidence))
+        if isinstance(self.layer, Gates):
+            found = gates.spectrum(self.layer, evidence if isinstance(evidence, Moments) else None)
+        else:
+            found = energies(*self._problem(self.layer.matrix(), evidence))
         shares: Array = found / max(found.sum(), 1e-300)
         return shares
 
@@ -106,6 +119,9 @@ class Target:
 
     def split(self, editor: Editor, rank: int, evidence: Evidence) -> None:
         moments = evidence if isinstance(evidence, Moments) else None
+        if isinstance(self.layer, Gates):
+            gates.split(editor, self.readers, rank, moments)
+            return
         weight = self.layer.matrix() if moments is None else moments.refit()
         matrix, covariance = self._problem(weight, evidence)
         first, second = factor(matrix, rank, covariance)

@@ -11,7 +11,7 @@ from tests.helpers import error, kernels
 from tests.recurrent_nets import VARIANTS, recurrent
 
 
-def lowered(proto, per_row=True, zero=np.int8(0)):
+def lowered(proto, per_row, zero):
     model = ir.from_proto(proto)
     editor, node, weights = Editor(model), model.graph[0], []
     for value in node.inputs[1:3]:
@@ -39,7 +39,7 @@ def test_it_follows_the_float_lstm(variant, per_row, zero):
 
 def test_zero_points_that_the_kernel_would_refuse_in_every_run():
     with pytest.raises(ValueError, match="zero point per row"):
-        lowered(recurrent()[0], zero=np.arange(128, dtype=np.uint8))
+        lowered(recurrent()[0], True, np.arange(128, dtype=np.uint8))
 
 
 def test_refusals():

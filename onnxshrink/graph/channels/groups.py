@@ -21,6 +21,7 @@ from onnxshrink.graph.channels.trace import trace
 from onnxshrink.graph.channels.tracer import Tracer
 from onnxshrink.graph.edit import Editor, content, remove_unused
 from onnxshrink.graph.layers import Layer
+from onnxshrink.graph.recurrent import is_recurrent
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,8 @@ class Tap:
 
     def inputs(self) -> Array:
         """The rows of a reader's matrix that each unit feeds: for each place, the whole kernel."""
+        if is_recurrent(self.layer):  # Its directions are groups: see ``Gates``.
+            return self.places
         layout = self.layer.layout
         offsets = np.arange(0, layout.fan_in, layout.shape[self.axis])
         return (self.places[:, :, None] + offsets).reshape(len(self.places), -1)

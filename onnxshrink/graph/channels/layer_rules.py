@@ -10,10 +10,7 @@ from onnxshrink.graph.channels.cuts import CountCut, DefaultCut, WeightCut
 from onnxshrink.graph.channels.tracer import Rule, Tracer, along
 from onnxshrink.graph.edit import constant, is_op, operand, required
 from onnxshrink.graph.layers import Kind, Layer, layers_of
-
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-_BIAS, _PEEPHOLES = 3, 7  # Inputs of the recurrent operators.
-_STATES = (5, 6)
+from onnxshrink.graph.recurrent import BIAS, CELL, GATES, HIDDEN, PEEPHOLES
 
 
 def product(tracer: Tracer, node: ir.Node) -> None:
@@ -86,21 +83,22 @@ def recurrent(tracer: Tracer, node: ir.Node) -> None:
     if forward is None or loop is None:
         return
     units = tracer.fresh(tracer.shape(required(node, 2))[-1])
-    gates = np.tile(units, _GATES[node.op_type])
+    gates = np.tile(units, GATES[node.op_type])
     for layer, line in ((forward, tracer.line(node, 0, -1)), (loop, units)):
         tracer.cuts.append(WeightCut(line, layer, _stored_axis(layer, 2), reads=True))
         tracer.cuts.append(WeightCut(gates, layer, _stored_axis(layer, 1), reads=False))
     tracer.cuts.append(CountCut(units, node, "hidden_size"))
     tracer.unsteady.append(units)
-    tracer.follow(node, _BIAS, np.tile(gates, 2))
-    tracer.follow(node, _PEEPHOLES, np.tile(units, 3))
-    for slot in _STATES:
+    tracer.follow(node, BIAS, np.tile(gates, 2))
+    tracer.follow(node, PEEPHOLES, np.tile(units, 3))
+    for slot in (HIDDEN, CELL):
         if _is_zero(operand(node, slot)):
             tracer.cuts.append(DefaultCut(units, node, slot))
         else:
             tracer.follow(node, slot, units)
     for index, value in enumerate(node.outputs):
-        tracer.give(value, along(units, -1, 3 if index else 4))
+        if value.name:
+            tracer.give(value, along(units, -1, 3 if index else 4))
 
 
 def _is_zero(value: ir.Value | None) -> bool:
@@ -121,5 +119,5 @@ RULES: dict[str, Rule] = {
     "Gemm": product,
     "Conv": convolution,
     "ConvTranspose": convolution,
-    **dict.fromkeys(_GATES, recurrent),
+    **dict.fromkeys(GATES, recurrent),
 }

@@ -38,16 +38,18 @@ def trace(model: ir.Model, shapes: Shapes, layers: Iterable[Layer]) -> Tracer:
 def _visit(tracer: Tracer, node: ir.Node) -> None:
     key = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
-    tensors = [value for value in (*node.inputs, *used, node.outputs[0]) if value is not None]
+    # A recurrent node may leave out its first output.
+    first = next((value for value in node.outputs if value.name), node.outputs[0])
+    tensors = [value for value in (*node.inputs, *used, first) if value is not None]
     seen = all(name_of(value) in tracer.shapes for value in tensors)
-    if key in _RULES and seen and 0 not in tracer.shape(node.outputs[0]):
+    if key in _RULES and seen and 0 not in tracer.shape(first):
         _RULES[key](tracer, node)
     reason = f"read by {describe(node)}, which cannot be narrowed"
     captured = [value for value in reads(node) if value not in node.inputs]
     skipped = [v for slot, v in enumerate(node.inputs) if v and (node, slot) not in tracer.taken]
     for value in captured + skipped:
         tracer.pin(tracer.labels.get(value), reason)
-    if (labels := tracer.labels.get(node.outputs[0])) is None:
+    if (labels := tracer.labels.get(first)) is None:
         return
     if key not in _STEADY:
         tracer.unsteady.append(labels)

@@ -14,6 +14,8 @@ from onnxshrink.train.ops.table import Floats, op
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activations = Sequence[Literal["Sigmoid", "Tanh", "Relu"]]
 _ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
+_LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh") * 2
+_TORCH_GATES = [0, 2, 3, 1]  # From ONNX's input, output, forget, cell to torch's order.
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,34 @@ def _lstm_step(
     return [o * _ACTIVATIONS[cell.activations[2]](c), c]
 
 
+def _fused_lstm(
+    x: Tensor,
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    initial: list[Tensor | None],
+    direction: Direction,
+    layout: int,
+) -> tuple[Tensor, ...]:
+    """The plain LSTM on torch's own kernel."""
+    w, r, bias = weights
+    parameters = [
+        part.unflatten(0, (4, -1))[_TORCH_GATES].flatten(0, 1)
+        for d in range(len(w))
+        for part in (w[d], r[d], *(() if bias is None else bias[d].chunk(2)))
+    ]
+    x = x.transpose(0, layout)
+    blank = x.new_zeros(len(w), x.shape[1], r.shape[2])
+    state = [blank if s is None else s.transpose(0, layout).contiguous() for s in initial]
+    backward = [0] * (direction == "reverse")
+    training, both = torch.is_grad_enabled(), len(w) == 2
+    y, *last = torch.lstm(
+        x.flip(backward), state, parameters, bias is not None, 1, 0.0, training, both, False
+    )
+    y = y.flip(backward).unflatten(2, (len(w), -1))
+    return y.transpose(0, 1) if layout else y.transpose(1, 2), *(
+        s.transpose(0, layout) for s in last
+    )
+
+
 @op("RNN", outputs=2)
 def rnn(
     x: Tensor,
@@ -151,12 +181,17 @@ def lstm(
     *,
     activation_alpha: Floats = (),
     activation_beta: Floats = (),
-    activations: Activations = ("Sigmoid", "Tanh", "Tanh") * 2,
+    activations: Activations = _LSTM_ACTIVATIONS,
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int = 0,
     input_forget: int = 0,
     layout: int = 0,
 ) -> tuple[Tensor, ...]:
+    usual = tuple(activations) == _LSTM_ACTIVATIONS[: len(activations)]
+    plain = usual and peepholes is None and clip is None and not input_forget
+    # On CUDA the kernel wants its weights in one buffer, and warns at each call.
+    if plain and x.is_cpu and x.numel() and (lengths is None or (lengths == x.shape[layout]).all()):
+        return _fused_lstm(x, (w, r, bias), [h, c], direction, layout)
     step = functools.partial(_lstm_step, peepholes=peepholes, input_forget=input_forget)
     return _unroll(step, x, (w, r, bias), lengths, [h, c], activations, clip, direction, layout)

@@ -1,0 +1,97 @@
+"""``gate-share``: one matrix for all gates of a recurrent layer, ``W_g = a_g S``."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+from pydantic import Field
+
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.graph import fake
+from onnxshrink.graph.edit import Editor, content, remove_unused
+from onnxshrink.graph.layers import Layer, by_weight
+from onnxshrink.graph.recurrent import gates_of, is_recurrent, mixed_readers
+from onnxshrink.runtime.walk import Walk, can_fit
+
+from . import rewrite
+from .fit import nearest
+
+
+class GateShare(Pass):
+    """Let the gates of each LSTM and GRU share one input matrix, with a coefficient each.
+
+    It starts from the best such fit: in the error of the gates' inputs with data, else in the
+    weights. The file holds only the shared matrix and the coefficients. Ordinary models need
+    training afterwards: use gate-share,finetune.
+    """
+
+    name = "gate-share"
+    stage = Stage.STRUCTURE
+    needs_training = True
+
+    matrices: int = Field(1, ge=1, le=3, description="How many shared matrices each gate mixes.")
+    per_unit: bool = Field(False, description="Give each hidden unit its own coefficients.")
+    recurrent: bool = Field(False, description="Share the recurrent matrices too.")
+    form: Literal["auto", "project", "expand"] = Field(
+        "auto",
+        description="Apply the shared matrix to the input once, ahead of the layer, or expand it "
+        "at load. By default, whichever is faster.",
+    )
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        outcome = Outcome(model.clone())
+        layers, outcome.untouched = context.layers(outcome.model)
+        chosen = []
+        for readers in by_weight(layers):
+            if reason := self._refusal(readers):
+                outcome.untouched |= dict.fromkeys((layer.name for layer in readers), reason)
+            else:
+                chosen.append(readers)
+        if not chosen:
+            outcome.notes.append("gate-share found no LSTM or GRU whose gates it could share.")
+            return outcome
+        job, editor = context.job, Editor(outcome.model)
+        samples, shapes = context.fit_samples(), context.shapes(model)
+        walk = Walk(outcome.model, model, samples, job.settings.seed) if samples else None
+        for readers in job.track(chosen, "Sharing gates"):
+            lead = gates_of(readers[0])
+            moments = walk.moments(lead) if walk and can_fit(lead, outcome.model) else None
+            weight = lead.matrix() if moments is None else moments.refit()
+            covariance = None if moments is None else moments.damped()
+            sharing = nearest(weight, lead.gates, self.matrices, self.per_unit, covariance)
+            if moments is not None:
+                lead.set_bias(editor, moments.bias(sharing.matrix()))
+            project = rewrite.can_project(outcome.model, lead) and self.form != "expand"
+            if project and self.form == "auto":
+                faster = rewrite.projecting_pays(lead, self.matrices, shapes)
+                project = faster and not context.keep_kernels
+            rewrite.share(editor, readers, sharing, project)
+            done = (
+                f"{lead.gates} gates on {self.matrices} shared, fit error {sharing.error:.0%}, "
+                f"{'input projected once' if project else 'expanded at load'}"
+            )
+            outcome.changed |= dict.fromkeys((layer.name for layer in readers), done)
+        remove_unused(outcome.model)
+        return outcome
+
+    def _refusal(self, readers: list[Layer]) -> str | None:
+        """Why the weight that these layers read stays as it is."""
+        if not any(map(is_recurrent, readers)):
+            return "no recurrent layer"
+        if mixed_readers(readers) or (len(readers) == 1 and readers[0].shared):
+            return "weight also read in another way"
+        lead = gates_of(readers[0])
+        if lead.gates == 1:
+            return "it has only one gate"
+        if lead.on_state and not self.recurrent:
+            return "a recurrent matrix: shared only with recurrent=true"
+        if fake.grid_of(lead.weight):
+            return "already on a grid"
+        coefficients = lead.gates * (lead.units if self.per_unit else 1)
+        kept = self.matrices * (lead.units * lead.width + coefficients)
+        if lead.directions * kept >= lead.layout.size:
+            return "no smaller when shared"
+        return None if np.isfinite(content(lead.weight)).all() else "weight not finite"

@@ -1,0 +1,45 @@
+"""The shared matrices and coefficients that are nearest to a layer's gates.
+
+With the inputs' covariance ``H``, the error of ``W_g ≈ Σ_k a_gk S_k`` is a sum of squares in the
+inner product ``<A, B> = tr(Aᵀ H B)``. So the best coefficients are the leading eigenvectors of
+the gates' small Gram matrix ``<W_g, W_h>``, and ``S_k = Σ_g a_gk W_g``. With coefficients per unit,
+each unit has such a problem of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxshrink.arrays import Array
+
+
+@dataclass(frozen=True)
+class Sharing:
+    coefficients: Array  #: ``(directions, units or 1, gates, matrices)``
+    shared: Array  #: ``(directions, units, matrices, inputs)``
+    error: float  #: Relative RMS error of the fit.
+
+    def matrix(self) -> Array:
+        """What it stands for, as ``(directions, inputs, gates x units)``."""
+        product: Array = (self.coefficients @ self.shared).transpose(0, 3, 2, 1)
+        return product.reshape(*product.shape[:2], -1)
+
+
+def nearest(
+    weight: Array, gates: int, matrices: int, per_unit: bool, covariance: Array | None
+) -> Sharing:
+    """``weight`` is ``(directions, inputs, gates x units)``; no covariance is the identity."""
+
+    def by_unit(matrix: Array) -> Array:
+        return matrix.reshape(*matrix.shape[:2], gates, -1).transpose(0, 3, 2, 1).astype(np.float64)
+
+    rows = by_unit(weight)
+    gram = (rows if covariance is None else by_unit(covariance @ weight)) @ rows.swapaxes(2, 3)
+    values, vectors = np.linalg.eigh(gram if per_unit else gram.sum(axis=1, keepdims=True))
+    leading = vectors[..., : -matrices - 1 : -1]
+    error = np.sqrt(values[..., :-matrices].clip(0).sum() / max(values.sum(), 1e-300))
+    # Coefficients near 1 leave the shared matrix as large as the weights were.
+    coefficients, shared = leading * gates**0.5, leading.swapaxes(2, 3) @ rows / gates**0.5
+    return Sharing(coefficients.astype(np.float32), shared.astype(np.float32), float(error))
