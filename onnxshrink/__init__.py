@@ -19,6 +19,8 @@ from onnxshrink.extras import require_torch
 if TYPE_CHECKING:
     from onnxshrink.api import optimize
     from onnxshrink.comparison import compare
+    from onnxshrink.data.images import Images
+    from onnxshrink.data.text import Text
     from onnxshrink.distillation import distill
     from onnxshrink.inspection import inspect
     from onnxshrink.report.record import Report
@@ -29,11 +31,13 @@ if TYPE_CHECKING:
 __all__ = [
     "BudgetError",
     "DataError",
+    "Images",
     "InputError",
     "ModelError",
     "OnnxShrinkError",
     "Report",
     "Result",
+    "Text",
     "UsageError",
     "compare",
     "distill",
@@ -50,6 +54,8 @@ _LAZY = {
     "distill": "distillation",
     "inspect": "inspection",
     "optimize": "api",
+    "Images": "data.images",
+    "Text": "data.text",
     "Report": "report.record",
     "Result": "result",
 }

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from onnxshrink.cli.options import option
+from onnxshrink.data.functions import split_function
 from onnxshrink.errors import UsageError
 
 _SOURCES = ("data", "eval_data")
@@ -83,10 +84,7 @@ def _described(
     ):
         if not options:
             continue
-        # A path that does not exist is reported as such when it is read.
-        names = [
-            name for name, path in paths.items() if holds(path) or not files_of(path)[0].exists()
-        ]
+        names = [name for name, path in paths.items() if holds(path) or _is_missing(path)]
         if not names:
             flag = next(iter(options)).replace("_", "-")
             raise UsageError(f"--{flag} applies to {what}. Give one as --data, or leave it out.")
@@ -94,12 +92,17 @@ def _described(
     return sources
 
 
+def _is_missing(path: Path) -> bool:
+    """Such a path is reported as missing when it is read, which says more than its kind."""
+    return not path.exists() and split_function(path) is None
+
+
 def files_of(*sources: Any) -> list[Path]:
     """The files and folders that these sources read."""
     files = []
     for source in sources:
         if isinstance(source, Path):
-            files.append(source)
+            files.append((split_function(source) or [source])[0])
         elif source is not None:
             files += source.files
     return files

@@ -22,7 +22,7 @@ from onnxshrink.cli.options import (
     Threads,
     TimeLimit,
     option,
-    parse_shape,
+    parse_shapes,
 )
 
 
@@ -48,7 +48,7 @@ def optimize(
     ] = None,
     time_limit: TimeLimit = "15m",
     input_shape: Annotated[
-        list[str] | None, option("The shape to time at. Repeat per input.", "NAME:1,3,224,224")
+        list[str] | None, option("The shape to time at. Repeat per input.", "[NAME:]1,3,224,224")
     ] = None,
     exclude: Annotated[
         list[str] | None, option("Layers to leave alone. May be repeated.", "GLOB")
@@ -70,7 +70,7 @@ def optimize(
         "target_speedup": target_speedup,
         "recipe": recipe,
         "time_limit": time_limit,
-        "input_shapes": dict(map(parse_shape, input_shape or ())),
+        "input_shapes": parse_shapes(input_shape, model),
         "exclude": exclude or (),
         "portable": portable,
         "threads": threads,

@@ -29,8 +29,26 @@ Device = Annotated[str, option("Where passes that train do so.", "cpu|cuda")]
 
 
 def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """The name, which may be empty, and the sizes."""
     name, _, dims = text.rpartition(":")
-    sizes = re.split(r"[,x]", dims.lower().strip(" []()"))
-    if not name or not all(size.strip().isdecimal() for size in sizes):
+    sizes = re.split(r"[,x]", dims.lower().strip(" [](),"))
+    if not all(size.strip().isdecimal() for size in sizes):
         raise UsageError(f"Cannot read the input shape {text!r}. Write it as name:1,3,224,224.")
     return name, tuple(map(int, sizes))
+
+
+def parse_shapes(texts: list[str] | None, model: Path) -> dict[str, tuple[int, ...]]:
+    """Shapes by input. One without a name is for each unnamed input that it fits."""
+    shapes = dict(map(parse_shape, texts or ()))
+    if "" not in shapes:
+        return shapes
+    from onnxshrink.data.signature import inputs_of
+    from onnxshrink.graph.io import load_model
+
+    if sum(not parse_shape(text)[0] for text in texts or ()) > 1:
+        raise UsageError("Several input shapes need names. Write each as name:1,3,224,224.")
+    shape, inputs = shapes.pop(""), inputs_of(load_model(model))
+    if not (fitting := {spec.name: shape for spec in inputs if spec.fits(shape)}):
+        taken = ", ".join(f"{spec.name} {spec.describe()}" for spec in inputs)
+        raise UsageError(f"The shape {list(shape)} fits none of the inputs: {taken}. Check it.")
+    return fitting | shapes

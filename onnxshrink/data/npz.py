@@ -1,4 +1,4 @@
-"""Reading an ``.npz`` a few samples at a time."""
+"""Reading an ``.npz`` or ``.npy`` a few samples at a time."""
 
 from __future__ import annotations
 
@@ -13,24 +13,30 @@ from typing import IO
 import numpy as np
 
 from onnxshrink.arrays import Array
+from onnxshrink.data.listing import reading
 from onnxshrink.errors import DataError, InputError
 
 
 class Column:
     """One array of the file. Slices along axis 0 must be asked for in order."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], size: int) -> None:
         first = np.lib.format.read_magic(stream) == (1, 0)
         header = (
             np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
         )
         self.shape, self._fortran, self.dtype = header(stream)
-        self._stream = stream
+        self._stream, self._size = stream, size - stream.tell()
         self._whole: Array | None = None
 
-    def _read(self, shape: tuple[int, ...]) -> Array:
+    def check(self) -> None:
         if self.dtype.hasobject:
             raise ValueError("it holds pickled objects, which are never loaded")
+        if math.prod(self.shape) * self.dtype.itemsize > self._size:
+            raise ValueError(f"it ends before its array of the shape {list(self.shape)} does")
+
+    def _read(self, shape: tuple[int, ...]) -> Array:
+        self.check()
         content = self._stream.read(math.prod(shape) * self.dtype.itemsize)
         return np.frombuffer(content, self.dtype).reshape(
             shape, order="F" if self._fortran else "C"
@@ -48,21 +54,38 @@ class Column:
 
 
 @contextmanager
-def open_npz(path: Path) -> Iterator[dict[str, Column]]:
-    """The arrays of a file by name. A fault while reading them becomes a ``DataError``."""
+def _parsing(path: Path, kind: str, remedy: str) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive, ExitStack() as streams:
-            yield {
-                name.removesuffix(".npy"): Column(streams.enter_context(archive.open(name)))
-                for name in archive.namelist()
-                if name.endswith(".npy")
-            }
+        with reading(path):
+            yield
     except InputError:
         raise
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise DataError(
-            f"{path} is no readable .npz file: {error}. Write it with "
-            "numpy.savez(path, input_name=array)."
+            f"{path} is no readable {kind} file: {error}. Write it with numpy.{remedy}."
         ) from error
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[dict[str, Column]]:
+    """The arrays of a file by name. A fault while reading them becomes a ``DataError``."""
+    with (
+        _parsing(path, ".npz", "savez(path, input_name=array)"),
+        zipfile.ZipFile(path) as archive,
+        ExitStack() as streams,
+    ):
+        yield {
+            member.filename.removesuffix(".npy"): Column(
+                streams.enter_context(archive.open(member)), member.file_size
+            )
+            for member in archive.infolist()
+            if member.filename.endswith(".npy")
+        }
+
+
+@contextmanager
+def open_npy(path: Path) -> Iterator[Column]:
+    with _parsing(path, ".npy", "save(path, array)"), path.open("rb") as stream:
+        column = Column(stream, path.stat().st_size)
+        column.check()
+        yield column

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from onnxshrink.arrays import Array, Feed
+from onnxshrink.data.classes import Classes
 from onnxshrink.data.padding import Padding
-from onnxshrink.data.spool import Spool
 
 _GLANCE = 64
 
@@ -21,11 +21,25 @@ class Batch(NamedTuple):
     mask: Array | None = None  #: ``(batch, tokens)``: True at real tokens, if some are padding.
 
 
+class Records(Protocol):
+    def __getitem__(self, index: int, /) -> Batch: ...
+
+
+@dataclass(frozen=True)
+class OnDemand:
+    """Records that are made when they are read."""
+
+    make: Callable[[int], Batch]
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.make(index)
+
+
 @dataclass(frozen=True)
 class Samples:
-    """Some of the records in a spool. Each record is a complete feed for the model."""
+    """Some of a set of records. Each record is a complete feed for the model."""
 
-    records: Spool[Batch]
+    records: Records
     indices: Sequence[int]
     #: Whether records may be joined along axis 0. If not, a batch is always one record.
     stackable: bool = False
@@ -34,6 +48,9 @@ class Samples:
     padding: Padding | None = None
     #: Inputs that run over padded tokens. Each batch cuts them after its last real token.
     tokens: tuple[str, ...] = ()
+    #: The subfolders that images came from. They are no labels until the original confirms them.
+    classes: Classes | None = None
+    notes: tuple[str, ...] = ()  #: For the report.
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -52,13 +52,21 @@ def _dimension(dim: int | ir.SymbolicDim) -> int | str:
     return dim.value or "?"
 
 
+def fixed_batch(inputs: list[Input]) -> int | None:
+    return next((s.dims[0] for s in inputs if s.dims and isinstance(s.dims[0], int)), None)
+
+
+def quoted(inputs: list[Input]) -> str:
+    return ", ".join(repr(spec.name) for spec in inputs)
+
+
 def check_names(inputs: list[Input], names: Collection[str], source: str) -> None:
     """Every input must be there. Other arrays are ignored."""
     if missing := [spec.name for spec in inputs if spec.name not in names]:
         raise DataError(
             f"{source} has no array named {', '.join(map(repr, missing))}; it has "
             f"{', '.join(map(repr, names)) or 'none'}. Name one array after each model input: "
-            f"{', '.join(repr(spec.name) for spec in inputs)}."
+            f"{quoted(inputs)}."
         )
 
 
@@ -76,13 +84,12 @@ def _conform(spec: Input, array: Array, source: str) -> Array:
         )
     if spec.dtype.kind == "O" and array.dtype.kind in "OU":
         return array.astype(object)
-    kinds = {"f": "f", "i": "iub", "u": "iub", "b": "iub"}.get(spec.dtype.kind, "")
-    if array.dtype != spec.dtype and array.dtype.kind not in kinds:
+    if array.dtype != spec.dtype and not _means_the_same(spec, array):
         raise DataError(
             f"{where} has the type {array.dtype}, but the model takes {spec.dtype}. Apply the "
             f"model's own preprocessing and save the array as {spec.dtype}."
         )
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         cast = np.array(array, spec.dtype, order="C")
     if spec.dtype.kind != "f":
         if array.dtype != spec.dtype and not np.array_equal(cast, array):
@@ -90,6 +97,16 @@ def _conform(spec: Input, array: Array, source: str) -> Array:
     elif not np.isfinite(cast).all() and not _is_additive_mask(cast):
         raise DataError(f"{where} has NaN or infinite values. Remove or repair those samples.")
     return cast
+
+
+def _means_the_same(spec: Input, array: Array) -> bool:
+    """Integers for a float input may be pixels or audio that still want scaling, so are not."""
+    kind = array.dtype.kind
+    if spec.dtype.kind in "iub":
+        return kind in "iub" or (kind == "f" and bool((array == np.trunc(array)).all()))
+    if spec.dtype.kind == "f" and kind in "iu":
+        return "mask" in spec.name.lower() and bool(((array == 0) | (array == 1)).all())
+    return spec.dtype.kind == "f" and kind in "fb"
 
 
 def _is_additive_mask(array: Array) -> bool:

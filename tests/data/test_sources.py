@@ -60,7 +60,8 @@ def test_a_batch_that_is_declared_free_but_is_not():
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
-        ({"arr_0": X}, "no array named 'x'; it has 'arr_0'"),
+        ({"y": X}, "no array named 'x'; it has 'y'"),
+        ({"arr_0": X, "arr_1": X}, "no array named 'x'; it has 'arr_0', 'arr_1'"),
         ({"x": X[:, :5]}, r"shape \[1, 5\], but it takes \[N, 131\]"),
         ({"x": X[0]}, "samples go along axis 0"),
         ({"x": X.astype(np.uint8)}, "type uint8, but the model takes float32"),

@@ -1,0 +1,68 @@
+"""Finding the files that count in a folder, and reading those that hold text."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onnxshrink.errors import DataError
+
+_HIDDEN = (".", "__MACOSX")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read ``path`` into a ``DataError``."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    with reading(folder), os.scandir(folder) as entries:
+        return sorted((e for e in entries if not e.name.startswith(_HIDDEN)), key=lambda e: e.name)
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    return [Path(e) for e in _visible(folder) if e.name.lower().endswith(suffix) and not e.is_dir()]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _visible(folder) if entry.is_dir()]
+
+
+def files_under(folder: Path, suffixes: Collection[str], *above: Path) -> Iterator[str]:
+    """At any depth and through links, in a fixed order. Strings, since there may be millions."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from files_under(Path(entry), suffixes, *above, real)
+        elif os.path.splitext(entry.name)[1].lower() in suffixes:
+            yield entry.path
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    with reading(path), path.open(encoding="utf-8-sig") as stream:
+        yield from (line.removesuffix("\n") for line in stream)
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        text = path.read_text(encoding="utf-8-sig")
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Check the file.") from error
+
+
+def file_or_member(path: str | os.PathLike[str], name: str) -> Path:
+    """A file, which may also be given by the model's folder that holds it under ``name``."""
+    return Path(path, name) if os.path.isdir(path) else Path(path)

@@ -1,0 +1,137 @@
+"""Image preprocessing: its steps, checked, and carrying them out."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+from PIL import Image, ImageOps
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError
+
+from onnxshrink.arrays import Array
+from onnxshrink.errors import DataError, InputError, UsageError
+
+# Pillow goes by content, and some of its other readers start outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_MOST_PIXELS, _LONGEST_SIDE = 1 << 26, 1 << 13
+
+
+def _words(value: Any, separators: str) -> list[Any]:
+    if isinstance(value, str):
+        return re.split(rf"[\s{separators}]+", value.lower().strip(" []()"))
+    return list(np.ravel(value).tolist())
+
+
+def _size(value: Any) -> Any:
+    sides = _words(value, ",x")
+    return sides[0] if len(sides) == 1 else sides
+
+
+def _square(value: Any) -> Any:
+    sides = _words(value, ",x")
+    return sides * 2 if len(sides) == 1 else sides
+
+
+def _fraction(value: Any) -> Any:
+    try:
+        return float(Fraction(value)) if isinstance(value, str) and "/" in value else value
+    except ZeroDivisionError as error:
+        raise ValueError("It divides by zero") from error
+
+
+_Side: TypeAlias = Annotated[int, Field(gt=0, le=_LONGEST_SIDE)]
+_Listed = BeforeValidator(lambda value: _words(value, ","))
+_Word = BeforeValidator(lambda value: str(value).lower().replace("gray", "grey"))
+
+
+class Steps(BaseModel):
+    """What is done to an image, in this order. Sizes are height first. None is not stated."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    channels: Annotated[Literal["rgb", "bgr", "grey", "rgba"], _Word] | None = None
+    #: The shorter side, or both.
+    resize: Annotated[_Side | tuple[_Side, _Side], BeforeValidator(_size)] | None = None
+    longest: _Side | None = None  #: A limit to the longer side, where the shorter is given.
+    interpolation: Annotated[
+        Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"], _Word
+    ] = "bilinear"
+    crop: Annotated[tuple[_Side, _Side], BeforeValidator(_square)] | None = None
+    scale: Annotated[PositiveFloat, BeforeValidator(_fraction)] | None = None
+    mean: Annotated[tuple[float, ...], _Listed] | None = None
+    std: Annotated[tuple[PositiveFloat, ...], _Listed] | None = None
+    layout: Annotated[Literal["nchw", "nhwc"], _Word] | None = None
+
+    @classmethod
+    def checked(cls, stated: dict[str, Any], where: str = "") -> Steps:
+        try:
+            return cls(**{name: value for name, value in stated.items() if value is not None})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name, why = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{stated[name]!r} is not valid as --{name}{where}. {why}.") from None
+
+    def decode(self, file: str) -> Array:
+        """The bytes of an image, upright and at their final size, with channels last."""
+        mode = {"grey": "L", "rgba": "RGBA"}.get(self.channels or "", "RGB")
+        with opened(file) as stored:
+            image = _converted(ImageOps.exif_transpose(stored), mode)
+        if self.resize is not None:
+            height, width = self._resized(image.height, image.width)
+            if height * width > _MOST_PIXELS:
+                raise DataError(f"{file} would be resized to {height}x{width}. Remove it.")
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        if self.crop is not None:
+            height, width = self.crop
+            top, left = (image.height - height) // 2, (image.width - width) // 2
+            image = image.crop((left, top, left + width, top + height))
+        pixels = np.atleast_3d(np.asarray(image))
+        return pixels[..., ::-1] if self.channels == "bgr" else pixels
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if isinstance(self.resize, tuple):
+            return self.resize
+        assert self.resize is not None
+        short, long = sorted((height, width))
+        sides = self.resize, self.resize * long // short
+        if self.longest is not None and self.resize * long > self.longest * short:
+            sides = max(round(self.longest * short / long), 1), self.longest
+        return sides if height <= width else sides[::-1]
+
+    def normalised(self, pixels: Array) -> Array:
+        """Bytes as the floats that the model takes, with channels first."""
+        mean, std = (
+            np.array(values, np.float32)[:, None, None]
+            for values in (self.mean or (0,), self.std or (1,))
+        )
+        values: Array = (pixels * np.float32(self.scale or 1 / 255) - mean) / std
+        return values
+
+
+@contextmanager
+def opened(file: str) -> Iterator[Image.Image]:
+    """An image of which only the header has been read."""
+    try:
+        Image.init()
+        with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            yield image
+    except InputError:
+        raise
+    except (OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError) as error:
+        raise DataError(f"Cannot read the image {file}: {error}. Repair or remove it.") from error
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    """Alpha is dropped, as the loaders that models are trained with drop it."""
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, so their range is unknown")
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image.convert(mode)

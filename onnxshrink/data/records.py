@@ -1,0 +1,125 @@
+"""From named arrays to checked records, in the batches that the model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from onnxshrink.arrays import Array
+from onnxshrink.data.npz import Column
+from onnxshrink.data.samples import Batch, Samples
+from onnxshrink.data.signature import LABELS, Input, check_names, conform, fixed_batch
+from onnxshrink.data.spool import Spool
+from onnxshrink.errors import DataError
+
+#: Arrays by name, and where they are from.
+Named: TypeAlias = tuple[dict[str, Array], str]
+
+
+def wanted(arrays: Mapping[str, Any], inputs: list[Input], source: str) -> dict[str, Any]:
+    """The entries for the inputs, and the labels."""
+    if len(inputs) == 1 and set(arrays) - {LABELS} == {"arr_0"}:  # From numpy.savez(path, array).
+        arrays = {name if name == LABELS else inputs[0].name: arrays[name] for name in arrays}
+    check_names(inputs, arrays, source)
+    return {name: arrays[name] for name in (*(s.name for s in inputs), LABELS) if name in arrays}
+
+
+def from_stacked(
+    columns: Mapping[str, Column | Array], inputs: list[Input], source: str
+) -> Samples:
+    """One record per sample or, for a model with a fixed batch, per batch."""
+    if len({column.shape[:1] for column in columns.values()}) != 1 or not all(
+        column.shape for column in columns.values()
+    ):
+        shapes = ", ".join(f"{name!r} {list(column.shape)}" for name, column in columns.items())
+        raise DataError(
+            f"The arrays in {source} differ in their number of samples: {shapes}. Put samples "
+            "along axis 0, or give a folder with one .npz per complete feed."
+        )
+    count, step = next(iter(columns.values())).shape[0], fixed_batch(inputs) or 1
+    if all(_stacks_feeds(spec, columns[spec.name].shape) for spec in inputs):
+        feeds = (_rows(columns, row, 1) for row in range(count))
+        return from_feeds((({n: a[0, ...] for n, a in f.items()}, source) for f in feeds), inputs)
+    starts = range(0, count - count % step if count >= step else count, step)
+    records = Spool(_record(_rows(columns, start, step), inputs, source) for start in starts)
+    return Samples(records, range(len(records)), stackable=fixed_batch(inputs) is None)
+
+
+def from_feeds(feeds: Iterable[Named], inputs: list[Input]) -> Samples:
+    """One record per feed. Where the model's batch is fixed, the feeds' rows are dealt anew."""
+    records: Spool[Batch] = Spool()
+    labelled = set()
+    batches = ((_with_batch_axis(arrays, inputs), source) for arrays, source in feeds)
+    for arrays, source in _regrouped(batches, inputs):
+        records.append(_record(arrays, inputs, source))
+        labelled.add(LABELS in arrays)
+    if len(labelled) > 1:
+        raise DataError("Only some of the feeds have labels. Give labels for all or for none.")
+    return Samples(records, range(len(records)))
+
+
+def too_few_for_a_batch(count: int, size: int) -> DataError:
+    return DataError(
+        f"The model takes batches of exactly {size}, but the data has only {count} samples of one "
+        "shape. Give enough for at least 3 batches."
+    )
+
+
+def _stacks_feeds(spec: Input, shape: tuple[int, ...]) -> bool:
+    """Whether each row is a complete input, with a batch of one where that is free."""
+    if spec.dims is None or not spec.fits(shape[1:]):
+        return False
+    return not spec.dims or isinstance(spec.dims[0], int) or shape[1] == 1
+
+
+def _rows(columns: Mapping[str, Column | Array], start: int, count: int) -> dict[str, Array]:
+    return {name: column[start : start + count] for name, column in columns.items()}
+
+
+def _record(arrays: Mapping[str, Array], inputs: list[Input], source: str) -> Batch:
+    feed = conform(inputs, arrays, source)
+    if feed and not any(array.size for array in feed.values()):
+        raise DataError(f"The arrays in {source} are empty. Remove it or fill it.")
+    return Batch(feed, np.array(arrays[LABELS]) if LABELS in arrays else None)
+
+
+def _fit_as(batch: int, shapes: Mapping[str, tuple[int, ...]], inputs: list[Input]) -> bool:
+    """Whether a batch of samples of these shapes fits every input."""
+    return all(s.dims is not None and s.fits((batch, *shapes[s.name])) for s in inputs)
+
+
+def _with_batch_axis(arrays: dict[str, Array], inputs: list[Input]) -> dict[str, Array]:
+    shapes = {name: array.shape for name, array in arrays.items()}
+    if _fit_as(fixed_batch(inputs) or 1, shapes, inputs):
+        return {name: array[None] for name, array in arrays.items()}
+    return arrays
+
+
+def _regrouped(feeds: Iterable[Named], inputs: list[Input]) -> Iterator[Named]:
+    size, full = fixed_batch(inputs), False
+    waiting: dict[tuple[Any, ...], list[dict[str, Array]]] = {}
+    for arrays, source in feeds:
+        counts = {len(array) if array.ndim else 0 for array in arrays.values()}
+        shapes = {name: array.shape[1:] for name, array in arrays.items()}
+        if (
+            not size
+            or len(counts) != 1
+            or counts & {0, size}
+            or not any(shapes.values())  # The only axis of a vector holds no samples.
+            or not _fit_as(size, shapes, inputs)
+        ):
+            full = True
+            yield arrays, source
+            continue
+        rows = waiting.setdefault(tuple(shapes.items()), [])
+        for row in range(counts.pop()):
+            # A copy, since a loader may fill the same buffer again.
+            rows.append({name: part.copy() for name, part in _rows(arrays, row, 1).items()})
+            if len(rows) == size:
+                full = True
+                yield {name: np.concatenate([r[name] for r in rows]) for name in arrays}, source
+                rows.clear()
+    if size and waiting and not full:
+        raise too_few_for_a_batch(max(map(len, waiting.values())), size)

@@ -1,0 +1,118 @@
+"""Subfolders become labels only under a mapping that the original bears out."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import onnxshrink
+from onnxshrink import DataError, Images
+from onnxshrink.data.signature import inputs_of
+from onnxshrink.data.sources import load_samples
+from onnxshrink.graph.io import load_model
+from onnxshrink.runtime.labels import with_labels
+from onnxshrink.runtime.session import Session
+from tests.cases import Builder
+from tests.data.feeds import joined
+
+COUNT = 12
+LETTERS = list("abcdefghijkl")
+
+
+def classifier(batch="N"):
+    """Its answer is the brightest of the first twelve pixels."""
+    b = Builder(0)
+    flat = b.op("Flatten", b.input(1, 8, 8, dims=(batch, 1, 8, 8)))
+    b.op("MatMul", flat, b.const(10 * np.eye(64, COUNT)), out="logits")
+    return b.finish(logits=(batch, COUNT))[0]
+
+
+def photos(root, names, each=4, **options):
+    """The images of class ``i`` go in the subfolder ``names[i]``."""
+    rng = np.random.default_rng(0)
+    for label, name in enumerate(names):
+        for index in range(each if name else 0):
+            pixels = rng.integers(100, size=64, dtype=np.uint8)
+            pixels[label] = 255
+            (root / name).mkdir(exist_ok=True, parents=True)
+            Image.fromarray(pixels.reshape(8, 8)).save(root / name / f"{index}.png")
+    return Images(root, scale="1/255", **options)
+
+
+def labelled(source, batch="N"):
+    model = load_model(classifier(batch))
+    return with_labels(load_samples(source, inputs_of(model)), Session(model))
+
+
+def assert_right(samples):
+    truth = joined(samples, "x").reshape(-1, 64).argmax(axis=1)
+    np.testing.assert_array_equal(joined(samples, "labels"), truth)
+
+
+@pytest.mark.parametrize("batch", ["N", 5])
+@pytest.mark.parametrize(
+    "names",
+    [
+        LETTERS,
+        [str(index) for index in range(COUNT)],
+        sorted(str(index) for index in range(COUNT)),
+        [f"class{index + 1}" for index in range(COUNT)],
+        ["", "", "2", "", "", "", "", "07"],
+        [f"train/{name}" for name in LETTERS],
+        [f"{name}/images" for name in LETTERS],
+    ],
+)
+def test_the_mapping_that_the_model_follows_is_found(names, batch, tmp_path):
+    assert_right(labelled(photos(tmp_path, names), batch))
+
+
+@pytest.mark.parametrize(
+    ("names", "classes"),
+    [
+        (LETTERS[::-1], None),
+        (["b", "a", *LETTERS[2:]], None),  # Still right for five in six.
+        ([*LETTERS[:10], "", "l"], None),
+        (LETTERS, LETTERS[::-1]),
+        (LETTERS, ["other", *LETTERS]),
+    ],
+)
+def test_a_wrong_mapping_gives_no_labels_but_a_note(names, classes, tmp_path):
+    samples = labelled(photos(tmp_path, names, classes=classes))
+    assert samples.first.labels is None
+    assert "do not follow them" in samples.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("names.txt", "\ufeffZebra\r\nunused\r\nSea lion\r\nn01 tench, Tinca\r\n\r\n"),
+        ("names.json", json.dumps(["zebra", "unused", "sea-lion", "n01"])),
+        ("names.json", json.dumps({"n01": 3, "zebra": 0, "sea_lion": 2})),
+        ("config.json", json.dumps({"id2label": {"3": "n01", "0": "zebra", "2": "sea lion, x"}})),
+    ],
+)
+def test_class_lists(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    names = ["zebra", "", "sea_lion", "n01"]
+    assert_right(labelled(photos(tmp_path, names, classes=tmp_path / name)))
+
+
+@pytest.mark.parametrize(
+    ("classes", "words"), [(["a"], "'b' matches none"), (["a", "b", "b"], "2")]
+)
+def test_a_subfolder_must_match_one_name(classes, words, tmp_path):
+    with pytest.raises(DataError, match=words):
+        labelled(photos(tmp_path, ["a", "b"], classes=classes))
+
+
+def test_an_image_outside_the_subfolders_has_no_label(tmp_path):
+    source = photos(tmp_path, LETTERS)
+    Image.new("L", (8, 8)).save(tmp_path / "z.png")
+    assert joined(labelled(source), "labels").tolist() == [*np.arange(COUNT).repeat(4), -100]
+
+
+def test_misleading_subfolders_do_not_blind_the_gate(tmp_path):
+    source = photos(tmp_path, LETTERS[::-1], each=18)
+    with pytest.raises(onnxshrink.BudgetError):
+        onnxshrink.optimize(classifier(), "svd:rank=2", data=source, eval_data=source)
