@@ -2,70 +2,131 @@
 
 from __future__ import annotations
 
-import platform
+import shlex
 import time
-from importlib.metadata import version
 
-from onnxshrink.contract import Pass, Stage
+from onnxshrink.contract import Pass, Stage, option_name
 from onnxshrink.graph import cost
 from onnxshrink.graph.io import file_size
 from onnxshrink.job import Job
 from onnxshrink.manager import Verdict
+from onnxshrink.metrics.base import Score
+from onnxshrink.report import wording
 from onnxshrink.report.record import Figures, Quality, Report
 from onnxshrink.runtime import session
+from onnxshrink.runtime.environment import environment
+
+_TARGETS = ("target_size", "target_speedup")
 
 
 def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> Report:
-    run, score = verdict.run, verdict.score
+    run, (slow, fast) = verdict.run, verdict.latency
+    before, after = session.loaded(job.original), session.loaded(run.lowered)
     return Report(
-        before=Figures(original_size, job.multiplies, 1000 * verdict.latency[0]),
-        after=Figures(file_size(run.lowered), run.multiplies, 1000 * verdict.latency[1]),
-        quality=Quality(
-            metric=job.metric.name,
-            unit=job.metric.unit,
-            reason=job.metric_reason,
-            drop=score.drop,
-            uncertainty=score.uncertainty,
-            limit=job.limit,
-            passed=job.limit is None or score.drop <= job.limit,
-            estimated=score.estimated,
-            synthetic=job.judge.samples.synthetic,
-            samples=len(job.judge.samples),
-            before=score.before,
-            after=score.after,
-            agreement=score.agreement,
-        ),
+        before=Figures(original_size, job.multiplies, 1000 * slow, before.weight_bytes),
+        after=Figures(file_size(run.lowered), run.multiplies, 1000 * fast, after.weight_bytes),
+        quality=quality_of(job, verdict.score),
         compute_layers=cost.weighted_products(run.model),
-        integer_layers=session.integer_kernels(run.lowered),
-        input_shapes={name: list(array.shape) for name, array in job.feed.items()},
+        integer_layers=after.integer_kernels,
+        input_shapes=input_shapes(job),
         passes=run.records,
         notes=verdict.notes,
         settings=job.settings.model_dump(mode="json"),
-        environment={
-            "onnxshrink": version("onnxshrink"),
-            "onnxruntime": session.VERSION,
-            "python": platform.python_version(),
-            "machine": f"{platform.system()} {platform.machine()}",
-        },
+        environment=environment(),
         seconds=time.perf_counter() - start,
+    )
+
+
+def input_shapes(job: Job) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in job.feed.items()}
+
+
+def quality_of(job: Job, score: Score) -> Quality:
+    """The judge's score, held to the job's limit."""
+    return Quality(
+        metric=job.metric.name,
+        unit=job.metric.unit,
+        reason=job.metric_reason,
+        drop=score.drop,
+        uncertainty=score.uncertainty,
+        limit=job.limit,
+        passed=bool(job.limit is None or score.drop <= job.limit),
+        estimated=score.estimated,
+        synthetic=job.judge.samples.synthetic,
+        samples=len(job.judge.samples),
+        before=score.before,
+        after=score.after,
+        agreement=score.agreement,
     )
 
 
 def advice(job: Job, passes: list[Pass], report: Report) -> str:
     """Why a result was rejected, and what to try."""
-    quality = report.quality
+    quality, missed = report.quality, _missed_targets(report)
+    faults = [] if quality.passed else [wording.missed_budget(quality)]
+    if any(each.name == "auto" for each in passes):
+        wanted = "that reaches the target within the budget" if missed else "within the budget"
+        faults.insert(0, f"The search found no model {wanted}.")
+        remedies = _search_remedies(job, report)
+    else:
+        remedies = _remedies(job, passes)
+    if (trained := _with_training(passes)) is not None:
+        faults.append(trained)
+    lead = "Or try one of" if trained else "Try one of"
+    return f"{' '.join([*faults, *missed])} {lead}: {'; '.join(remedies)}."
+
+
+def _missed_targets(report: Report) -> list[str]:
+    size, speedup = map(report.settings.get, _TARGETS)
+    reached = report.before.latency_ms / report.after.latency_ms
+    missed = []
+    if size is not None and report.after.bytes > size:
+        sizes = wording.size(report.after.bytes), wording.size(size)
+        missed.append("The result has {}, where {} is asked for.".format(*sizes))
+    if speedup is not None and reached < speedup:
+        missed.append(f"The result is {reached:.2f}x as fast, where {speedup:g}x is asked for.")
+    return missed
+
+
+def _more_samples(job: Job) -> str:
+    return "give real samples with --data" if job.fit is None else "give more samples"
+
+
+def _search_remedies(job: Job, report: Report) -> list[str]:
+    targets = [name for name in _TARGETS if report.settings.get(name) is not None]
+    remedies = [f"ease or leave out --{option_name(name)}" for name in targets]
+    remedies.append(_more_samples(job))
+    if report.seconds >= job.settings.time_limit:
+        remedies.append("search for longer with --time-limit")
+    if not report.quality.passed:
+        remedies.append("keep sensitive layers with --exclude")
+    elif job.settings.exclude:
+        remedies.append("keep fewer layers with --exclude")
+    return [*remedies, "allow more with --max-drop"]
+
+
+def _remedies(job: Job, passes: list[Pass]) -> list[str]:
     stated = [p.spec() for p in passes if p.stage is not Stage.RECOVERY and p.spec() != p.name]
-    remedies = []
-    if stated:
-        remedies.append(f"ease or leave out the options in {','.join(stated)}")
-    remedies.append("give real samples with --data" if job.fit is None else "give more samples")
+    remedies = [f"ease or leave out the options in {','.join(stated)}"] if stated else []
+    remedies.append(_more_samples(job))
     if any(each.stage is Stage.RECOVERY for each in passes):
         remedies.append("train for more epochs")
     distilled = passes[0].stage is Stage.RECOVERY
     remedies.append("use a larger student" if distilled else "keep sensitive layers with --exclude")
-    remedies.append("allow more with --max-drop")
-    return (
-        f"The result misses the quality budget: {quality.drop:.2f} {quality.unit} "
-        f"({quality.metric}), where {quality.limit:g} is allowed. Try one of: "
-        f"{'; '.join(remedies)}."
-    )
+    return [*remedies, "allow more with --max-drop"]
+
+
+def _with_training(passes: list[Pass]) -> str | None:
+    """The pipeline to use, where a pass needs training that does not follow.
+
+    Training goes right behind the last such pass: later ones then fit a model that works.
+    """
+    for place, each in reversed(list(enumerate(passes, 1))):
+        if each.stage is Stage.RECOVERY:
+            break
+        if each.needs_training:
+            specs = [step.spec() for step in passes]
+            specs.insert(place, "finetune")
+            pipeline = shlex.quote(",".join(spec for spec in specs if spec != "clean"))
+            return f"{each.name} needs training afterwards: use --passes {pipeline} with --data."
+    return None

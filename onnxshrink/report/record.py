@@ -7,19 +7,40 @@ import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from onnxshrink.errors import UsageError
 from onnxshrink.files import staged
 
+#: Rises when a field goes or changes its meaning. A new field has a default, so old files open.
 FORMAT_VERSION = 1
+
+# JSON has only null for what is not finite.
+Drop = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
+Measure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+
+
+class Record:
+    """A dataclass that has a JSON form."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data. A number that is not finite, as a broken model's drop, becomes None."""
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})  # type: ignore[call-overload]
+        data: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
+        return data
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
 
 
 @dataclass(frozen=True)
 class Figures:
-    bytes: int
+    bytes: int  #: Of the file, with its external data.
     multiplies: int
     latency_ms: float
+    memory_bytes: int | None = None  #: Of the weights, once onnxruntime has loaded the model.
 
 
 @dataclass(frozen=True)
@@ -27,8 +48,8 @@ class Quality:
     metric: str
     unit: str
     reason: str  #: Why this metric.
-    drop: float
-    uncertainty: float  #: One standard error of ``drop``.
+    drop: Drop
+    uncertainty: Measure  #: One standard error of ``drop``.
     limit: float | None
     passed: bool
     estimated: bool  #: Whether ``drop`` is inferred, for want of labels.
@@ -46,7 +67,7 @@ class Point:
     label: str
     bytes: int
     latency_ms: float
-    drop: float  #: On the samples that steer, with the search's margin.
+    drop: Drop  #: On the samples that steer, with the search's margin.
     chosen: bool = False
 
 
@@ -60,13 +81,13 @@ class PassRecord:
     untouched: dict[str, str]  #: Why nothing was, by layer.
     notes: list[str]
     #: By layer: the damage at the outputs per unit of error at its own, where a pass probed that.
-    sensitivity: dict[str, float] = field(default_factory=dict)
-    curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
+    sensitivity: dict[str, Measure] = field(default_factory=dict)
+    curve: list[tuple[int, Measure]] = field(default_factory=list)  #: Steps, and held-out loss.
     frontier: list[Point] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Record):
     before: Figures
     after: Figures
     quality: Quality
@@ -79,12 +100,28 @@ class Report:
     environment: dict[str, str]
     seconds: float
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data. A drop that is not finite, that of a broken model, becomes None."""
-        data = {"format_version": FORMAT_VERSION, **asdict(self)}
-        if not math.isfinite(self.quality.drop):
-            data["quality"]["drop"] = None
-        return data
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a JSON report that this version or an earlier one has saved."""
+        try:
+            data = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is no JSON: {error}. Give a .json report.") from error
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if not isinstance(version, int):
+            raise UsageError(f"{path} has no format_version. Give a file that --report wrote.")
+        if version > FORMAT_VERSION:
+            raise UsageError(f"{path} has the newer format {version}. Upgrade onnxshrink.")
+        try:
+            return TypeAdapter(cls).validate_python(data)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise UsageError(
+                f"{path} is no whole report: {'.'.join(map(str, fault['loc']))}: {fault['msg']}. "
+                "Give a file that --report wrote."
+            ) from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write ``FILE.json`` or ``FILE.html`` atomically."""
@@ -93,7 +130,7 @@ class Report:
         path = Path(path)
         check_report_path(path)
         as_json = path.suffix.lower() == ".json"
-        text = json.dumps(self.to_dict(), indent=2) + "\n" if as_json else render_page(self)
+        text = self.to_json() if as_json else render_page(self)
         with staged(path) as scratch:
             scratch.write_text(text, encoding="utf-8")
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
 
@@ -17,6 +18,7 @@ from onnxshrink.progress import T, Track
 from onnxshrink.ranks import rank
 from onnxshrink.report import tables
 from onnxshrink.report.record import Report
+from onnxshrink.report.wording import printable
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def progress_bars() -> Iterator[Track]:
     with Progress(console=console, transient=True, disable=hidden) as progress:
 
         def track(items: Sequence[T], label: str, /) -> Iterable[T]:
-            task = progress.add_task(label, total=len(items))
+            task = progress.add_task(escape(printable(label)), total=len(items))
             try:
                 for item in items:
                     yield item
@@ -38,11 +40,14 @@ def progress_bars() -> Iterator[Track]:
         yield track
 
 
-def show_report(report: Report, out: Path) -> None:
+def show(parts: Iterable[RenderableType]) -> None:
     console = Console()
-    for part in tables.summary(report):
+    for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text))
-    console.print(tables.plain(f"Wrote {out} in {report.seconds:.1f} s."), soft_wrap=True)
+
+
+def show_report(report: Report, out: Path) -> None:
+    show([*tables.summary(report), tables.plain(f"Wrote {out} in {report.seconds:.1f} s.")])
 
 
 def show_error(message: str) -> None:

@@ -1,0 +1,109 @@
+"""Figures and findings as words, for the terminal, the page and the plots alike."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
+
+from rich import filesize
+
+if TYPE_CHECKING:
+    from onnxshrink.report.record import Figures, PassRecord, Quality, Report
+
+
+def printable(text: object) -> str:
+    """The text with control characters spelled out, so that none can act."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def size(number: float) -> str:
+    return filesize.decimal(int(number), precision=2)
+
+
+def count(number: float) -> str:
+    unit, suffix = filesize.pick_unit_and_suffix(int(number), ["", " k", " M", " G", " T"], 1000)
+    return f"{number / unit:.4g}{suffix}"
+
+
+def milliseconds(number: float) -> str:
+    return f"{number:.4g} ms" if number < 1000 else f"{number:.0f} ms"
+
+
+class Change(NamedTuple):
+    """One figure of two models."""
+
+    label: str
+    before: str
+    after: str
+    gain: str = ""
+    ratio: float | None = None  #: After over before, where less is better.
+
+
+_COSTS = (
+    ("Size", "bytes", size, "smaller", "larger"),
+    ("Memory after load", "memory_bytes", size, "less", "more"),
+    ("Multiplies", "multiplies", count, "fewer", "more"),
+    ("Latency", "latency_ms", milliseconds, "faster", "slower"),
+)
+
+
+def changes(before: Figures, after: Figures, quality: Quality) -> list[Change]:
+    rows = []
+    for label, name, show, better, worse in _COSTS:
+        old, new = getattr(before, name), getattr(after, name)
+        if old and new:
+            gain = f"{old / new:.2f}x {better}" if new <= old else f"{new / old:.2f}x {worse}"
+            rows.append(Change(label, show(old), show(new), gain if old != new else "", new / old))
+        elif old is not None and new is not None:
+            rows.append(Change(label, show(old), show(new)))
+    if quality.before is not None and quality.after is not None:
+        rows.append(Change(quality.metric, f"{quality.before:.4f}", f"{quality.after:.4f}"))
+    if quality.agreement is not None:
+        rows.append(Change("Same answer", "100%", f"{quality.agreement:.1f}%"))
+    return rows
+
+
+def quality_line(quality: Quality, real: str = "held-out") -> str:
+    kind = "estimated drop" if quality.estimated else "drop"
+    limit = "no limit" if quality.limit is None else f"limit {quality.limit:g}"
+    samples = "synthetic" if quality.synthetic else real
+    amount = f"{kind} {quality.drop:.2f} ± {quality.uncertainty:.2f} {quality.unit}"
+    if not math.isfinite(quality.drop):
+        amount = "the outputs have other shapes, or are not finite"
+    return f"Quality: {amount} ({limit}) on {quality.samples} {samples} samples."
+
+
+def missed_budget(quality: Quality) -> str:
+    return (
+        f"The result misses the quality budget: {quality.drop:.2f} {quality.unit} "
+        f"({quality.metric}), where {quality.limit:g} is allowed."
+    )
+
+
+def metric_line(quality: Quality) -> str:
+    return f"Metric: {quality.metric} ({quality.reason})."
+
+
+def timing_line(threads: int, input_shapes: dict[str, list[int]]) -> str:
+    shapes = ", ".join(f"{name} {shape}" for name, shape in input_shapes.items())
+    return f"Timed with {threads} thread(s) at {shapes}."
+
+
+def circumstances(report: Report) -> list[str]:
+    return [
+        metric_line(report.quality),
+        f"Integer kernels: {report.integer_layers} of {report.compute_layers} layers.",
+        timing_line(report.settings["threads"], report.input_shapes),
+    ]
+
+
+def notes(report: Report) -> list[str]:
+    return [*(note for each in report.passes for note in each.notes), *report.notes]
+
+
+def effect(record: PassRecord) -> str:
+    seen = len(record.changed) + len(record.untouched)
+    reasons = [f"{times} {why}" for why, times in Counter(record.untouched.values()).most_common(3)]
+    left = f"; left: {', '.join(reasons)}" if reasons else ""
+    return f"{len(record.changed)} of {seen} layers{left}" if seen else ""
