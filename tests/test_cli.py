@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,11 +6,13 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from onnxshrink import cli
 from tests.cases import CASES
 from tests.helpers import ROOT, run
 from tests.kinds import KINDS
+from tests.stacks import parsed, stack
 
 
 @pytest.fixture
@@ -128,7 +131,8 @@ def test_a_bad_model_exits_2(call, tmp_path, spoil, words):
         (["out.onnx", "--passes", "svd:self=1"], "no option 'self'"),
         (["out.onnx", "--input-shape", "x:99999999999,128"], "smaller"),
         (["out.onnx", "--report", "report.txt"], ".json or .html"),
-        (["out.onnx", "--input-shape", "1,128"], "name:1,3,224,224"),
+        (["out.onnx", "--input-shape", "x:one,128"], "name:1,3,224,224"),
+        (["out.onnx", "--input-shape", "1,5"], "fits none"),
         (["out.onnx", "--max-drop", "none"], "max-drop"),
         (["out.onnx", "--goal", "both"], "'speed' or 'size'"),
     ],
@@ -166,3 +170,49 @@ def test_passes_lists_passes_and_options(call):
     assert all(name in call("passes")[1] for name in ("clean", "svd", "quant"))
     assert all(option in call("passes", "svd")[1] for option in ("rank", "ratio", "energy"))
     assert call("passes", "nope")[0] == 2
+
+
+def test_inspect_prints_tables_or_json(call):
+    code, out, _ = call("inspect", "in.onnx", "--data", "data.npz")
+    assert code == 0 and all(words in out for words in ("memory after load", "Multiplies", "svd"))
+    found = json.loads(call("inspect", "in.onnx", "--json")[1])
+    assert found["total"]["bytes"] == os.path.getsize("in.onnx")
+    assert call("inspect", "out.onnx")[0] == 2
+
+
+def test_compare_is_a_check_only_with_max_drop(call):
+    name = "[/bold]\x1b[2J"
+    first = stack()
+    first.graph.node[2].name = name
+    onnx.save(first, "a.onnx")
+    onnx.save(stack(w2=np.negative), "b.onnx")
+    code, out, _ = call("compare", "a.onnx", "b.onnx")
+    assert code == 0 and "First to diverge: [/bold]\\x1b[2J" in out and "\x1b" not in out
+    code, out, err = call("compare", "a.onnx", "b.onnx", "--max-drop", "5", "--json")
+    assert code == 3 and "where 5 is allowed" in err
+    assert json.loads(out)["first_divergence"] == name
+    assert "[/bold]\\x1b[2J" in call("inspect", "a.onnx")[1]
+    assert call("compare", "a.onnx", "b.onnx", "--tolerance", "-1")[0] == 2
+
+
+def test_compare_takes_the_options_for_images(call, tmp_path):
+    model = parsed("(float[n,3,4,4] x) => (float[n,3,4,4] y)", "y = Tanh(x)", {})
+    onnx.save(model, "a.onnx")
+    (tmp_path / "images").mkdir()
+    for seed in range(3):
+        pixels = np.random.default_rng(seed).integers(256, size=(9, 9, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(f"images/{seed}.png")
+    options = (
+        "--data",
+        "images",
+        "--resize",
+        "4",
+        "--layout",
+        "nchw",
+        "--mean",
+        "0.5",
+        "--std",
+        "0.5",
+    )
+    code, out, _ = call("compare", "a.onnx", "a.onnx", *options, "--max-drop", "0")
+    assert code == 0 and "3 given samples" in out and "No layer diverges" in out

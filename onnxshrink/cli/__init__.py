@@ -8,7 +8,9 @@ import sys
 import typer
 
 import onnxshrink
+from onnxshrink.cli.compare import compare
 from onnxshrink.cli.distill import distill
+from onnxshrink.cli.inspect import inspect
 from onnxshrink.cli.optimize import optimize
 from onnxshrink.cli.passes import list_passes
 from onnxshrink.errors import InputError
@@ -25,6 +27,8 @@ app = typer.Typer(
 )
 app.command()(optimize)
 app.command()(distill)
+app.command()(inspect)
+app.command()(compare)
 app.command("passes")(list_passes)
 
 

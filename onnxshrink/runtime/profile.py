@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import statistics
 import tempfile
 import time
 from collections import Counter
@@ -43,7 +42,7 @@ class Profile:
 
 
 def profile(model: ir.Model, feed: Feed, threads: int, seconds: float = 0.3) -> Profile:
-    """Run the model for about ``seconds``, and give each executed node its median time.
+    """Run the model for about ``seconds``, and give each executed node its least time.
 
     The profiler counts whole microseconds and adds a few to each node, so the sum is above the
     model's latency.
@@ -66,7 +65,7 @@ def profile(model: ir.Model, feed: Feed, threads: int, seconds: float = 0.3) -> 
     nodes = [
         NodeTime(
             *key[:2],
-            1e-6 * statistics.median(run[key] for run in rest or [first]),
+            1e-6 * min(run[key] for run in rest or [first]),
             outputs.get(key[0], ()),
         )
         for key in first

@@ -1,0 +1,169 @@
+"""Two models side by side: size, latency, quality, and the layer at which they part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import onnx_ir as ir
+
+from onnxshrink.arrays import Feed
+from onnxshrink.data.signature import inputs_of
+from onnxshrink.data.sources import DataSource
+from onnxshrink.divergence import gaps
+from onnxshrink.errors import ModelError, UsageError
+from onnxshrink.gate import Gate
+from onnxshrink.graph import ledger
+from onnxshrink.graph.adopt import adopt_interface
+from onnxshrink.graph.io import ModelSource, load_model, stored_size
+from onnxshrink.job import Job
+from onnxshrink.metrics.custom import ScoreFunction
+from onnxshrink.progress import Track, silent
+from onnxshrink.report.findings import Comparison, Gap
+from onnxshrink.report.record import Figures
+from onnxshrink.runtime.environment import environment
+from onnxshrink.runtime.session import RunError, Session, loaded
+from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.runtime.timing import latencies
+from onnxshrink.runtime.tryout import allows_trimming, try_out
+from onnxshrink.summary import input_shapes as shapes_of
+from onnxshrink.summary import quality_of
+from onnxshrink.trial import prepare_trial, spread, trial_settings
+
+_TRACED = 16  # Samples on which layers are compared.
+_TIMING = 1.0  # Seconds.
+
+
+def compare(
+    first: ModelSource,
+    second: ModelSource,
+    *,
+    data: DataSource | None = None,
+    metric: str | ScoreFunction = "auto",
+    max_drop: float | Literal["off"] | None = None,
+    tolerance: float = 1.0,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int = 1,
+    seed: int = 0,
+    progress: Track = silent,
+) -> Comparison:
+    """Measure ``second`` against ``first`` on all of ``data``, or on made-up inputs.
+
+    There is no limit unless ``max_drop`` gives one; ``quality.passed`` tells whether it is kept.
+    A layer diverges if its error is above ``tolerance`` per cent.
+
+    Raises:
+        InputError: A model, the data or the request is at fault.
+    """
+    if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+        raise UsageError(f"{tolerance!r} is not valid as tolerance. Give per cent, 0 or more.")
+    limit = "off" if max_drop is None else max_drop
+    settings = trial_settings(
+        max_drop=limit, input_shapes=input_shapes or {}, threads=threads, seed=seed
+    )
+    old, new = load_model(first), load_model(second)
+    sizes = stored_size(first, old), stored_size(second, new)
+    _pair(new, old)
+    if data is None:
+        shapes = _fixed_shapes(new, old) | settings.input_shapes
+        settings = settings.model_copy(update={"input_shapes": shapes})
+    job = _for_both(prepare_trial(old, data, metric, settings, progress), new)
+    try:
+        score = job.judge.measure(new, "Running the second model")
+        times = latencies([old, new], job.feed, settings.threads, _TIMING)
+    except RunError as error:
+        job.blame_data()
+        raise _unfit(error) from error
+    flat = ledger.flattened(old), ledger.flattened(new)
+    layers: list[Gap] = []
+    notes = []
+    try:
+        layers = gaps(*flat, spread(job.fit or job.judge.samples, _TRACED).batched(1), tolerance)
+    except RunError as error:
+        notes.append(f"The layers could not be compared: {error}")
+    if any(True for _ in old.graph.subgraphs()):
+        notes.append("Layers and multiplies inside If, Loop and Scan are left out.")
+    before, after = (
+        Figures(size, _multiplies(model, job.feed), 1000 * time, loaded(model).weight_bytes)
+        for size, model, time in zip(sizes, flat, times, strict=True)
+    )
+    return Comparison(
+        before=before,
+        after=after,
+        quality=quality_of(job, score),
+        first_divergence=next((gap.name for gap in layers if gap.diverges), None),
+        tolerance=tolerance,
+        layers=layers,
+        input_shapes=shapes_of(job),
+        threads=settings.threads,
+        seed=settings.seed,
+        notes=notes,
+        environment=environment(),
+    )
+
+
+def _pair(new: ir.Model, old: ir.Model) -> None:
+    """Give the second model the first one's names. It may fix sizes that the first leaves open."""
+    interfaces = _interface(old), _interface(new)
+    declared = {value: value.shape for value in new.graph.inputs}
+    for value in declared:
+        value.shape = None
+    try:
+        adopt_interface(new, old)
+    except ModelError:
+        raise ModelError(
+            "The models cannot be compared. The first {}; the second {}. Export both with the "
+            "same inputs and outputs.".format(*interfaces)
+        ) from None
+    for value, shape in declared.items():
+        value.shape = shape
+
+
+def _interface(model: ir.Model) -> str:
+    inputs = (f"{spec.name!r} as {spec.dtype} {spec.describe()}" for spec in inputs_of(model))
+    outputs = (repr(value.name) for value in model.graph.outputs)
+    return f"takes {', '.join(inputs)} and gives {', '.join(outputs)}"
+
+
+def _fixed_shapes(new: ir.Model, old: ir.Model) -> dict[str, tuple[int, ...]]:
+    """The shapes that the second model insists on, where the first allows them."""
+    shapes = {}
+    for own, twin in zip(inputs_of(new), inputs_of(old), strict=True):
+        shape = tuple(dim for dim in own.dims or () if isinstance(dim, int))
+        if shape == own.dims and twin.fits(shape):
+            shapes[own.name] = shape
+    return shapes
+
+
+def _for_both(job: Job, new: ir.Model) -> Job:
+    """The job with batches and trimming only as far as the second model allows them too."""
+    try:
+        session = Session(new)
+    except RunError as error:
+        raise ModelError(
+            f"onnxruntime cannot load the second model: {error} Export it again."
+        ) from error
+    try:
+        session.run(job.feed)
+    except RunError as error:
+        raise _unfit(error) from error
+    if job.fit and job.fit.tokens and not allows_trimming(spread(job.fit, _TRACED), session):
+        job = replace(job, fit=None)
+    samples = job.judge.samples
+    if samples.batch_size == 1 or try_out(samples.head(2), session).stackable:
+        return job
+    return replace(job, judge=Gate(job.original, job.metric, samples.batched(1), job.track))
+
+
+def _unfit(error: RunError) -> ModelError:
+    return ModelError(
+        f"The second model does not run on inputs that the first takes: {error} Give samples or "
+        "shapes that suit both, with --data or --input-shape."
+    )
+
+
+def _multiplies(model: ir.Model, feed: Feed) -> int:
+    shapes = observe_shapes(model, feed)
+    return sum(ledger.multiplies(node, shapes) for node in ledger.Ledger(model).layers)

@@ -1,0 +1,96 @@
+"""Where a model's bytes, multiplies and time go, and which passes apply to it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from onnxshrink.applicable import applicable
+from onnxshrink.data.sources import DataSource
+from onnxshrink.graph import ledger
+from onnxshrink.graph.io import ModelSource, load_model, stored_size
+from onnxshrink.progress import silent
+from onnxshrink.report.findings import Inspection, LayerCost, OperatorCost, Reach
+from onnxshrink.report.record import Figures
+from onnxshrink.runtime.attribution import Times, layer_times
+from onnxshrink.runtime.environment import environment
+from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.runtime.timing import latencies
+from onnxshrink.summary import input_shapes as shapes_of
+from onnxshrink.trial import prepare_trial, trial_settings
+
+
+def inspect(
+    model: ModelSource,
+    *,
+    data: DataSource | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    threads: int = 1,
+    seed: int = 0,
+) -> Inspection:
+    """Measure a model layer by layer, on the first sample of ``data`` or on a made-up one.
+
+    Raises:
+        InputError: The model, the data or the request is at fault.
+    """
+    settings = trial_settings(
+        max_drop="off", input_shapes=input_shapes or {}, threads=threads, seed=seed
+    )
+    original = load_model(model)
+    size = stored_size(model, original)
+    job = prepare_trial(original, data, "error", settings, silent)
+    flat = ledger.flattened(original)
+    book, shapes = ledger.Ledger(flat), observe_shapes(flat, job.feed)
+    work = {node: ledger.multiplies(node, shapes) for node in book.layers}
+    times = layer_times(flat, work, job.feed, settings.threads)
+    (latency,) = latencies([original], job.feed, settings.threads)
+    notes: list[str] = []
+    reasons = applicable(flat, job, notes)
+    layers = [
+        LayerCost(
+            name=node.name or "",
+            operator=node.op_type,
+            kernel=times.kernels.get(node),
+            bytes=book.bytes[node],
+            multiplies=work[node],
+            time_ms=1000 * times.layers.get(node, 0.0),
+            passes=[name for name, why in reasons.items() if why.get(node.name or "", "") is None],
+        )
+        for node in book.layers
+    ]
+    if any(node.graph is not flat.graph for node in book.layers):
+        notes.append("Multiplies inside If, Loop and Scan are not counted.")
+    if book.unread_bytes:
+        notes.append(f"{book.unread_bytes} bytes of stored tensors are read by no running node.")
+    return Inspection(
+        total=Figures(size, sum(work.values()), 1000 * latency, times.loaded.weight_bytes),
+        layers=layers,
+        others=_others(book, times),
+        passes=[_reach(name, why, layers) for name, why in reasons.items()],
+        input_shapes=shapes_of(job),
+        threads=settings.threads,
+        notes=notes,
+        environment=environment(),
+    )
+
+
+def _others(book: ledger.Ledger, times: Times) -> list[OperatorCost]:
+    stored: Counter[str] = Counter()
+    for node in set(book.nodes).difference(book.layers):
+        stored[node.op_type] += book.bytes[node]
+    spent: dict[str, list[float]] = {operator: [] for operator in sorted(+stored)}
+    for timed in times.others:
+        spent.setdefault(timed.operator, []).append(1000 * timed.seconds)
+    costs = [OperatorCost(op, len(each), stored[op], sum(each)) for op, each in spent.items()]
+    return sorted(costs, key=lambda cost: cost.time_ms, reverse=True)
+
+
+def _reach(name: str, reasons: dict[str, str | None], layers: list[LayerCost]) -> Reach:
+    taken = [layer for layer in layers if name in layer.passes]
+    return Reach(
+        name=name,
+        layers=len(taken),
+        bytes=sum(layer.bytes for layer in taken),
+        time_ms=sum(layer.time_ms for layer in taken),
+        refused={layer: why for layer, why in reasons.items() if why is not None},
+    )
