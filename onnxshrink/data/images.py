@@ -21,8 +21,10 @@ from onnxshrink.data.signature import Input
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import DataError, UsageError
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
-SUFFIXES += (".ppm", ".pgm")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
+)
 _HEADERS_CHECKED = 4096
 
 _Numbers: TypeAlias = str | float | Sequence[float] | None

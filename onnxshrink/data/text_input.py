@@ -66,7 +66,7 @@ class TextInput:
 
 
 def text_input(inputs: list[Input]) -> TextInput:
-    found = {spec: _role(spec.name.lower()) for spec in inputs}
+    found = {spec: _role(spec) for spec in inputs}
     unknown = [spec for spec, role in found.items() if role is None]
     if len(unknown) == 1 and "ids" not in found.values() and unknown[0].dtype.kind in "iu":
         found[unknown.pop()] = "ids"
@@ -76,7 +76,12 @@ def text_input(inputs: list[Input]) -> TextInput:
     return TextInput({spec: role for spec, role in found.items() if role}, ids[0])
 
 
-def _role(name: str) -> str | None:
+def _role(spec: Input) -> str | None:
+    if spec.dtype.kind == "f" and any(
+        re.fullmatch(r"past\w*", str(dim)) for dim in (spec.dims or ())[1:-1]
+    ):
+        return "cache"
+    name = spec.name.lower()
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), None)
 
 

@@ -74,6 +74,7 @@ def test_a_decoder_gets_positions_and_an_empty_cache(tokenizer):
         ints("position_ids"),
         spec("past_key_values.0.key", "N", 4, "past", 8, dtype=np.float16),
         spec("past_1", 2, "N", 4, "past", 8),
+        spec("v", "N", "past_length", 8),
         spec("use_cache_branch", 1, dtype=bool),
     ]
     feed = load_samples(Text(LINES, tokenizer), inputs).first.feed
@@ -81,6 +82,7 @@ def test_a_decoder_gets_positions_and_an_empty_cache(tokenizer):
     assert feed["position_ids"].tolist() == [[0, 1, 2]]
     assert feed["use_cache_branch"].tolist() == [False]
     assert feed["past_key_values.0.key"].shape == (1, 4, 0, 8)
+    assert feed["v"].shape == (1, 0, 8)
     assert feed["past_1"].shape == (2, 1, 4, 0, 8)
 
 
