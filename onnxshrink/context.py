@@ -92,7 +92,7 @@ class Context:
 
     def drop(self, model: ir.Model) -> float:
         """A cautious figure for the drop of a working model, on the samples kept for steering."""
-        lowered = lower(model, self.job.settings.portable)
+        lowered = lower(model, self.job.settings.portable, packed=False)
         return max(self.job.tune.measure(lowered, "Checking quality").cautious, 0.0)
 
     def used(self, start: ir.Model, result: ir.Model) -> float:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
 from onnxshrink.errors import UsageError
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from onnxshrink.context import Context
     from onnxshrink.report.record import Point
     from onnxshrink.settings import Settings
+
+
+#: What a pass chose for each layer or group of channels, as a recipe holds it.
+Choices: TypeAlias = dict[str, int | str]
 
 
 class Stage(Enum):
@@ -38,6 +43,14 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
     frontier: list[Point] = field(default_factory=list)
+    plan: Choices | None = None  #: Following this, the pass would do the same without searching.
+    steps: list[Pass] | None = None  #: The passes that would, if this one runs others.
+
+    def absorb(self, training: Outcome) -> None:
+        """Go on from the result of a spell of training."""
+        done = self.curve[-1][0] if self.curve else 0
+        self.curve += [(done + step, loss) for step, loss in training.curve]
+        self.model = training.model
 
 
 def option_name(field_name: str) -> str:
@@ -53,6 +66,10 @@ class Pass(BaseModel):
     stage: ClassVar[Stage]
     #: Whether an ordinary model needs training afterwards, which a refusal then advises.
     needs_training: ClassVar[bool] = False
+    #: Whether the pass can follow a plan.
+    plans: ClassVar[bool] = False
+
+    _plan: Choices | None = PrivateAttr(None)
 
     def __init__(self, /, **options: Any) -> None:
         try:
@@ -76,6 +93,24 @@ class Pass(BaseModel):
         """This pass as it is written on the command line."""
         stated = self.model_dump(exclude_defaults=True)
         return ":".join([self.name, *(f"{option_name(k)}={v}" for k, v in stated.items())])
+
+    @property
+    def plan(self) -> Choices | None:
+        """What to do with each layer. The pass leaves alone those that it does not name."""
+        return self._plan
+
+    def following(self, plan: Choices | None) -> Self:
+        """This pass, told what to do with each layer."""
+        copy = self.model_copy()
+        copy._plan = plan
+        return copy
+
+    def check_plan(self, known: Collection[str]) -> None:
+        if strays := [name for name in self.plan or () if name not in known]:
+            raise UsageError(
+                f"The recipe's {self.name} names {strays[0]!r}, which is not in this model or may "
+                "not be changed. Use a model that was exported in the same way, or delete the line."
+            )
 
     def check_setup(self, settings: Settings) -> None:
         """Raise an ``InputError`` if the pass cannot run here. Called before any work."""

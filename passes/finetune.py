@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.errors import UsageError
+from onnxshrink.errors import InputError, UsageError
 from onnxshrink.extras import require_torch
 from onnxshrink.files import check_writable
 from onnxshrink.settings import Settings
@@ -42,10 +42,26 @@ class Finetune(Pass, Recipe):
         Program(model)
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
+        return self.train(model, context, 1.0)
+
+    def train(self, model: ir.Model, context: Context, effort: float) -> Outcome:
+        """``effort`` scales the default number of epochs."""
         from onnxshrink.train.imitate import imitate
 
         recipe = self
         if context.keep_kernels and self.checkpoint is not None:  # Another model than the first.
             path = self.checkpoint.with_name(f"{self.checkpoint.name}.redo")
             recipe = self.model_copy(update={"checkpoint": path})
-        return imitate(model, context, recipe)
+        return imitate(model, context, recipe, effort)
+
+
+def can_train(model: ir.Model, context: Context) -> bool:
+    """Whether there are samples, torch, and a torch form for each of the model's operators."""
+    if context.job.fit is None:
+        return False
+    try:
+        require_torch(Finetune.name)
+        Finetune().check_model(model, context)
+    except InputError:
+        return False
+    return True

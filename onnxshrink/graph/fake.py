@@ -5,12 +5,13 @@ be run, fitted and trained as an ordinary ONNX graph:
 
 - a weight holds values that lie on its grid, and carries that grid (:func:`attach_grid`);
 - an activation passes through a quantize and a DequantizeLinear node;
-- a layer that is to run on an integer kernel is marked (:func:`mark_integer`).
+- a layer that is to leave its float kernel is marked (:func:`set_kernel`).
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 import numpy as np
 import onnx_ir as ir
@@ -42,13 +43,34 @@ def grid_of(weight: ir.Value) -> WeightGrid | None:
     return weight.meta.get("grid")
 
 
-def mark_integer(layer: Layer) -> None:
-    """The layer's input must come from a DequantizeLinear, and its weight must get a grid."""
-    layer.node.meta["integer"] = True
+def freeze(layer: Layer, frozen: Array) -> None:
+    """Keep training from the entries of the weight that this matrix of booleans marks."""
+    layer.weight.meta["frozen"] = layer.layout.to_tensor(frozen)
+
+
+def frozen_entries(weight: ir.Value) -> Array | None:
+    return weight.meta.get("frozen")
+
+
+class Kernel(StrEnum):
+    INTEGER = auto()  #: Its input comes from a DequantizeLinear.
+    XNOR = auto()  #: Likewise, and holds only 0 and 1.
+    BLOCKS = auto()  #: Takes a float input and a scale per block.
+    LSTM = auto()  #: Takes a float input, and both of the node's weights on grids.
+
+
+def set_kernel(layer: Layer, kernel: Kernel) -> None:
+    """The layer's weight must get a grid."""
+    layer.node.meta["kernel"] = kernel
+
+
+def kernel_of(layer: Layer) -> Kernel | None:
+    return layer.node.meta.get("kernel")
 
 
 def is_integer(layer: Layer) -> bool:
-    return bool(layer.node.meta.get("integer"))
+    """Whether the layer's products are summed as integers, channel by channel."""
+    return kernel_of(layer) not in (None, Kernel.BLOCKS)
 
 
 def quantize_static(
@@ -68,6 +90,12 @@ def is_simulated(node: ir.Node | None) -> bool:
     return bool(required(node, 1).meta.get("simulated"))
 
 
+def pin_scales(model: ir.Model) -> None:
+    """Keep training from the scales of all static activations."""
+    for node in filter(is_simulated, model.graph):
+        required(node, 1).meta["trainable"] = False
+
+
 def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:
     """``value`` rounded to a uint8 grid that spans it in each run."""
     quantized = editor.node(before, "DynamicQuantizeLinear", [value], outputs=3)
@@ -76,8 +104,8 @@ def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Val
 
 def input_scale(layer: Layer) -> Array | None:
     """The fixed scale of an integer layer's input; None if it is found in each run."""
-    producer = layer.input.producer()
-    return constant(required(producer, 1)) if producer and is_integer(layer) else None
+    producer, fixed = layer.input.producer(), kernel_of(layer) is Kernel.INTEGER
+    return constant(required(producer, 1)) if producer and fixed else None
 
 
 def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:

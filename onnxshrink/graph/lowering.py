@@ -6,132 +6,74 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.graph import fake
+from onnxshrink.graph import block_kernels, fake, lstm_kernel, xnor
 from onnxshrink.graph.edit import (
     CONTRIB,
     Editor,
-    content,
     is_op,
-    name_of,
     remove_unused,
     required,
     sole_reader,
 )
+from onnxshrink.graph.fake import Kernel
 from onnxshrink.graph.fusions import steer_fusions
 from onnxshrink.graph.heads import put_tokens_first
-from onnxshrink.graph.layers import Kind, Layer, find_layers
+from onnxshrink.graph.layers import Kind, Layer, find_layers, layers_of
+from onnxshrink.graph.stored import Stored, flat
 
 #: Operators across which onnxruntime moves a DequantizeLinear when it loads a model.
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Flatten")
 
 
-def lower(model: ir.Model, portable: bool = False) -> ir.Model:
-    """A copy of the working model that stores its grids' codes and runs on integer kernels."""
+def lower(model: ir.Model, portable: bool = False, packed: bool = True) -> ir.Model:
+    """A copy of the working model that stores its grids' codes and runs on integer kernels.
+
+    Without ``packed`` it computes the same, at the same speed, but is quicker to make and load.
+    """
     model = model.clone()
     editor = Editor(model)
     layers = find_layers(model)
     put_tokens_first(editor, layers)
-    packed = {
-        weight: _Packed(editor, weight, gridded)
+    stored = {
+        weight: Stored(editor, weight, gridded, packed)
         for graph in model.graphs()
         for weight in list(graph.initializers.values())
         if (gridded := fake.grid_of(weight))
     }
     for layer in layers:
-        weight = packed.get(layer.weight)
-        if weight is not None and fake.is_integer(layer):
+        weight, kernel = stored.get(layer.weight), fake.kernel_of(layer)
+        if weight is None or (portable and kernel in (Kernel.BLOCKS, Kernel.LSTM)):
+            _shield(editor, layer)
+        elif kernel is Kernel.LSTM:
+            if layer.slot == 1:
+                _integer_lstm(editor, [stored[x.weight] for x in layers_of(layer.node)], layer.node)
+        elif kernel is Kernel.BLOCKS:
+            block_kernels.serve(layer, weight)
+        elif kernel is Kernel.XNOR:
+            xnor.serve(layer, weight)
+        elif kernel is Kernel.INTEGER:
             _integer_layer(editor, layer, weight, portable)
-        elif weight is not None and layer.kind is Kind.EMBEDDING:
+        elif layer.kind is Kind.EMBEDDING:
             _lookup(editor, layer, weight)
         else:
             _shield(editor, layer)
     _shield_pools(editor)
     steer_fusions(model)
     remove_unused(model)
-    for value, weight in packed.items():
+    for value, weight in stored.items():
         weight.take_over(value)
     remove_unused(model)
     return model
 
 
-class _Packed:
-    """The stored form of one weight, which all of its readers share."""
-
-    def __init__(self, editor: Editor, weight: ir.Value, gridded: fake.WeightGrid) -> None:
-        assert weight.graph is not None
-        self._editor, self._graph, self._name = editor, weight.graph, name_of(weight)
-        self.grid, self.layout = gridded.grid, gridded.layout
-        codes = self.grid.encode(self.layout.to_matrix(content(weight)).astype(np.float32))
-        self._codes = self.layout.to_tensor(codes)
-        self._values: dict[str, ir.Value] = {}
-
-    def _stored(self, suffix: str, array: Array) -> ir.Value:
-        if suffix not in self._values:
-            self._values[suffix] = self._editor.constant(self._graph, array, self._name + suffix)
-        return self._values[suffix]
-
-    @property
-    def codes(self) -> ir.Value:
-        return self._stored("_q", self._codes)
-
-    @property
-    def scale(self) -> ir.Value:
-        return self._stored("_scale", _flat(self.grid.scale))
-
-    @property
-    def zero(self) -> ir.Value:
-        return self._stored("_zero", _flat(self.grid.zero))
-
-    @property
-    def offset(self) -> ir.Value:
-        """As :attr:`zero`, but a scalar if all agree, which the product kernels take faster."""
-        zero = self.grid.zero
-        return self.zero if np.ptp(zero) else self._stored("_zero0", np.array(zero.flat[0]))
-
-    def codes_as(self, before: ir.Node, axes: tuple[int, ...]) -> ir.Value:
-        """The codes with their axes in this order. onnxruntime transposes them once, at load."""
-        if axes == tuple(range(len(axes))):
-            return self.codes
-        return self._editor.op(before, "Transpose", self.codes, perm=axes)
-
-    def decode(self, before: ir.Node, dtype: ir.DataType, rows: ir.Value | None = None) -> ir.Value:
-        """The float weight, or some rows of it.
-
-        Unlike DequantizeLinear, these operators are folded at load, so the reader keeps its
-        fast float kernel; and a lookup decodes only the rows that it reads.
-        """
-
-        def pick(value: ir.Value) -> ir.Value:
-            whole = rows is None or content(value).ndim == 0
-            return value if whole else self._editor.op(before, "Gather", value, rows)
-
-        def spread(suffix: str, array: Array) -> ir.Value:
-            shaped = self.layout.spread(array) if array.size > 1 else array.reshape(())
-            return pick(self._stored(suffix, shaped.astype(np.float32)))
-
-        value = self._editor.op(before, "Cast", pick(self.codes), to=ir.DataType.FLOAT)
-        if self.grid.zero.any():
-            value = self._editor.op(before, "Sub", value, spread("_offset", self.grid.zero))
-        value = self._editor.op(before, "Mul", value, spread("_step", self.grid.scale))
-        if dtype != ir.DataType.FLOAT:
-            value = self._editor.op(before, "Cast", value, to=dtype)
-        return value
-
-    def take_over(self, weight: ir.Value) -> None:
-        """Serve whatever still reads the float weight."""
-        if weight.uses() or weight.is_graph_output():
-            assert weight.const_value is not None
-            decoded = self.decode(self._graph[0], weight.const_value.dtype)
-            self._graph.initializers.pop(self._name)
-            self._editor.replace(weight, decoded)
+def _integer_lstm(editor: Editor, weights: list[Stored], node: ir.Node) -> None:
+    scales = (editor.constant(node.graph, flat(each.grid.scale), "scale") for each in weights)
+    parts = [(each.codes, scale, each.offset) for each, scale in zip(weights, scales, strict=True)]
+    lstm_kernel.emit(editor, node, parts)
 
 
-def _flat(array: Array) -> Array:
-    return array.reshape(-1) if array.size > 1 else array.reshape(())
-
-
-def _lookup(editor: Editor, layer: Layer, weight: _Packed) -> None:
-    if weight.layout == layer.layout and layer.layout.channel_axis == 0:
+def _lookup(editor: Editor, layer: Layer, weight: Stored) -> None:
+    if weight.layout == layer.layout and layer.layout.channel_axis == 0 and not weight.grid.block:
         editor.replace(layer.output, weight.decode(layer.node, layer.dtype, layer.input))
 
 
@@ -161,7 +103,7 @@ def _shield_pools(editor: Editor) -> None:
                     reader.replace_input_with(0, editor.op(reader, "Sum", node.outputs[0]))
 
 
-def _integer_layer(editor: Editor, layer: Layer, weight: _Packed, portable: bool) -> None:
+def _integer_layer(editor: Editor, layer: Layer, weight: Stored, portable: bool) -> None:
     step = fake.input_scale(layer)
     if step is None:
         _dynamic_product(editor, layer, weight)
@@ -171,7 +113,7 @@ def _integer_layer(editor: Editor, layer: Layer, weight: _Packed, portable: bool
         _dequantized(editor, layer, weight, step)
 
 
-def _integer_operands(layer: Layer, weight: _Packed) -> tuple[ir.Value, ...]:
+def _integer_operands(layer: Layer, weight: Stored) -> tuple[ir.Value, ...]:
     """The input's codes, scale and zero point, and the weight's codes as ``(inputs, outputs)``."""
     source = layer.input.producer()
     assert source is not None
@@ -179,7 +121,7 @@ def _integer_operands(layer: Layer, weight: _Packed) -> tuple[ir.Value, ...]:
     return *(required(source, index) for index in range(3)), matrix
 
 
-def _dynamic_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
+def _dynamic_product(editor: Editor, layer: Layer, weight: Stored) -> None:
     """Standard operators that onnxruntime fuses, with the bias, into one kernel."""
     node = layer.node
     codes, scale, zero, matrix = _integer_operands(layer, weight)
@@ -191,7 +133,7 @@ def _dynamic_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
     editor.replace(layer.output, result)
 
 
-def _fused_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
+def _fused_product(editor: Editor, layer: Layer, weight: Stored) -> None:
     """No standard pattern with a fixed input scale gets the bias into the kernel."""
     codes, scale, zero, matrix = _integer_operands(layer, weight)
     inputs = codes, matrix, scale, weight.scale, zero, weight.offset, layer.bias()[0]
@@ -199,7 +141,7 @@ def _fused_product(editor: Editor, layer: Layer, weight: _Packed) -> None:
     editor.replace(layer.output, result)
 
 
-def _dequantized(editor: Editor, layer: Layer, weight: _Packed, step: Array) -> None:
+def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> None:
     """The float operator between DequantizeLinear nodes."""
     node, axes = layer.node, layer.layout.axes
     if layer.kind is Kind.CONV:
@@ -214,11 +156,13 @@ def _dequantized(editor: Editor, layer: Layer, weight: _Packed, step: Array) -> 
     if (add := layer.bias_node) is not None:
         add.op_type = "Sum"  # With an Add, onnxruntime would form a float Gemm first.
     elif layer.has_bias:
-        scale = _flat(step * weight.grid.scale)
+        scale = flat(step * weight.grid.scale)
         limits = np.iinfo(np.int32)
         bias = np.rint(layer.bias().reshape(-1) / scale.astype(np.float64))
         bias = bias.clip(limits.min, limits.max).astype(np.int32)
-        node.replace_input_with(2, editor.op(node, "DequantizeLinear", bias, scale, axis=0))
+        # Beside narrow codes these scales would weigh, so they are worked out at load.
+        stated = editor.op(node, "Mul", weight.scale, step) if weight.grid.narrow else scale
+        node.replace_input_with(2, editor.op(node, "DequantizeLinear", bias, stated, axis=0))
     node.replace_input_with(1, restored)
     if layer.kind is Kind.DENSE:
         _unfuse_clamp(editor, node.outputs[0])

@@ -15,6 +15,7 @@ from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.padding import Padding, mask_names, without_padding
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.sources import taken_apart
+from onnxshrink.runtime.labels import with_labels
 from onnxshrink.runtime.session import RunError, Session
 
 _SEARCHED = 256  # Samples in which a padded one is looked for.
@@ -23,11 +24,12 @@ _TOLERANCE = 1e-2
 
 def try_out(samples: Samples, session: Session) -> Samples:
     """The samples with batching, a padding mask and trimming, as far as each proves to hold."""
-    samples = _with_batches(samples, session)
+    samples = with_labels(_with_batches(samples, session), session)
     for place in range(min(len(samples), _SEARCHED)):
         feed = samples.pick([place]).first.feed
         if names := [name for name in mask_names(feed) if np.ptp(feed[name].astype(np.int8))]:
-            samples = replace(samples, padding=_padding(feed, names[0], session))
+            padding = samples.padding or _padding(feed, names[0], session)
+            samples = replace(samples, padding=padding)
             return _with_trimming(samples, place, session)
     return samples
 

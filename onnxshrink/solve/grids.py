@@ -19,30 +19,65 @@ from onnxshrink.arrays import Array
 Snap: TypeAlias = Callable[[int, Array], Array]
 
 PAIR_LIMIT = 128
-_SMALLEST_SCALE = 1e-24  # Times any activation scale, this is still a normal float32.
 
 
 @dataclass(frozen=True)
 class IntGrid:
-    """Evenly spaced levels for a ``(groups, inputs, outputs)`` matrix."""
+    """Whole multiples of a scale, for a ``(groups, inputs, outputs)`` matrix."""
 
-    scale: Array  #: float32, ``(groups, 1, outputs)`` or ``(1, 1, 1)``.
+    scale: Array  #: float32, ``(groups, blocks, outputs)`` or ``(1, 1, 1)``.
     zero: Array  #: In the shape of ``scale`` and the type of the codes.
     low: int
     high: int
     paired: bool = False
+    block: int = 0  #: The inputs that share a scale, or fewer in the last block; 0 for all.
+    magnitudes: tuple[int, ...] = ()  #: If given, only these and their negatives are codes.
+    coded: bool = False  #: Whether frequent codes are stored in fewer bits than rare ones.
+    pinned: bool = False  #: Whether training must leave the scales alone.
+
+    @property
+    def levels(self) -> Array:
+        """The legal codes, in rising order."""
+        levels = np.arange(self.low, self.high + 1).astype(self.zero.dtype)
+        return levels[np.isin(np.abs(levels), self.magnitudes)] if self.magnitudes else levels
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
+
+    @property
+    def narrow(self) -> bool:
+        """Whether a file packs its codes into less than a byte each."""
+        return self.coded or self.bits < 8
+
+    @property
+    def fits_kernels(self) -> bool:
+        """Whether the integer kernels take these codes, and cannot saturate on them."""
+        safe = self.paired or self.low == 0 or 2 * max(self.high, -self.low) <= PAIR_LIMIT
+        return safe and self.zero.itemsize == 1 and not self.block
+
+    def _by_row(self, array: Array, like: Array) -> Array:
+        return np.repeat(array, self.block, axis=1)[:, : like.shape[1]] if self.block else array
+
+    def _round(self, steps: Array, low: Array | int, high: Array | int) -> Array:
+        if not self.magnitudes:
+            rounded: Array = np.minimum(np.maximum(np.rint(steps), low), high)
+            return rounded
+        sizes = np.array(self.magnitudes, np.float32)
+        nearest = sizes[np.searchsorted((sizes[1:] + sizes[:-1]) / 2, np.abs(steps), "right")]
+        return np.where(steps < 0, -nearest, nearest)
 
     def encode(self, matrix: Array) -> Array:
         """The nearest legal codes."""
-        exact = matrix / self.scale
-        exact += self.zero
-        codes: Array = np.rint(exact).clip(self.low, self.high)
+        exact = matrix / self._by_row(self.scale, matrix)
+        exact += self._by_row(self.zero, matrix)
+        codes = self._round(exact, self.low, self.high)
         if self.paired:
-            first, second = _pairs(codes)
+            first, second = pairs(codes)
             total = first + second
             broken = np.nonzero(np.abs(total) > PAIR_LIMIT)
             bound = np.sign(total[broken]) * PAIR_LIMIT
-            wanted = [half[broken] for half in _pairs(exact)]
+            wanted = [half[broken] for half in pairs(exact)]
             split = np.rint((bound + wanted[0] - wanted[1]) / 2)
             first[broken] = split.clip(
                 np.maximum(self.low, bound - self.high), np.minimum(self.high, bound - self.low)
@@ -51,7 +86,8 @@ class IntGrid:
         return codes.astype(self.zero.dtype)
 
     def decode(self, codes: Array) -> Array:
-        values: Array = (codes.astype(np.float32) - self.zero) * self.scale
+        values: Array = codes.astype(np.float32) - self._by_row(self.zero, codes)
+        values *= self._by_row(self.scale, codes)
         return values
 
     def nearest(self, matrix: Array) -> Array:
@@ -59,12 +95,14 @@ class IntGrid:
 
     def snapper(self) -> Snap:
         """Rounds one matrix row by row, in any order. The later row of a pair gives way."""
-        scale, zero = self.scale[:, 0], self.zero[:, 0].astype(np.float32)
+        zero = self.zero.astype(np.float32)
         low, high = self.low - zero, self.high - zero
         waiting: dict[int, Array] = {}
 
         def snap(k: int, row: Array) -> Array:
-            steps = np.minimum(np.maximum(np.rint(row / scale), low), high)
+            block = k // self.block if self.block else 0
+            scale = self.scale[:, block]
+            steps = self._round(row / scale, low[:, block], high[:, block])
             if (partner := waiting.pop(k ^ 1, None)) is not None:
                 steps = np.minimum(np.maximum(steps, -PAIR_LIMIT - partner), PAIR_LIMIT - partner)
             elif self.paired:
@@ -75,43 +113,11 @@ class IntGrid:
         return snap
 
 
-def _pairs(matrix: Array) -> tuple[Array, Array]:
+def whole_blocks(matrix: Array, block: int) -> Array:
+    """With rows of zeros that fill the last block."""
+    return np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block), (0, 0)])
+
+
+def pairs(matrix: Array) -> tuple[Array, Array]:
     end = matrix.shape[1] // 2 * 2
     return matrix[:, 0:end:2], matrix[:, 1:end:2]
-
-
-def fit_int_grid(
-    matrix: Array,
-    *,
-    symmetric: bool = True,
-    per_channel: bool = True,
-    paired: bool = False,
-    one_zero: bool = False,
-    floor: Array | float = 0.0,
-) -> IntGrid:
-    """The 8-bit grid that spans a matrix.
-
-    A symmetric grid is int8 without -128, or uint8 for a matrix with no negative entry. An
-    asymmetric one is uint8, whose kernels cannot saturate; with ``one_zero`` its channels share
-    their zero point. No scale falls below ``floor``, given per channel.
-    """
-    axes = 1 if per_channel else None
-
-    def largest(values: Array) -> Array:
-        top: Array = values.max(axis=axes, keepdims=True, initial=0)
-        return top
-
-    above, below = largest(matrix), -matrix.min(axis=axes, keepdims=True, initial=0)
-    least = largest(np.broadcast_to(floor, (len(matrix), 1, matrix.shape[2])))
-    least = np.maximum(least, _SMALLEST_SCALE)
-    if symmetric and below.any():
-        scale = np.maximum(above, below) / 127
-        if paired:
-            scale = np.maximum(scale, largest(np.abs(np.add(*_pairs(matrix)))) / PAIR_LIMIT)
-        scale = np.maximum(scale, least).astype(np.float32)
-        return IntGrid(scale, np.zeros(scale.shape, np.int8), -127, 127, paired)
-    zero = np.rint(255 * below / np.maximum(above + below, _SMALLEST_SCALE))
-    zero = np.full_like(zero, np.rint(np.median(zero))) if one_zero else zero
-    zero = zero.clip(int(below.any()), 255 - int(above.any()))
-    scale = np.maximum(above / np.maximum(255 - zero, 1), below / np.maximum(zero, 1))
-    return IntGrid(np.maximum(scale, least).astype(np.float32), zero.astype(np.uint8), 0, 255)

@@ -9,13 +9,14 @@ import numpy as np
 from scipy import special
 
 from onnxshrink.arrays import Array
+from onnxshrink.solve.scales import power_of_two
 
 RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile", "entropy"]
 
 _STEPS = 255
 _BINS = 2048
 _PERCENTILE = 99.999
-_SMALLEST_SCALE = 1e-12
+_SMALLEST_SCALE = 2.0**-40
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class ActivationGrid:
     noise: float
 
 
-def fit_range(sketch: Sketch, method: RangeMethod, symmetric: bool) -> ActivationGrid:
+def fit_range(
+    sketch: Sketch, method: RangeMethod, symmetric: bool, pow2: bool = False
+) -> ActivationGrid:
     """The uint8 grid for a tensor. A signed symmetric grid is centred on 128."""
     low, high = sketch.span()
     if high - low < _SMALLEST_SCALE:
@@ -99,8 +102,16 @@ def fit_range(sketch: Sketch, method: RangeMethod, symmetric: bool) -> Activatio
     else:
         scale = max((high - low) / _STEPS, _SMALLEST_SCALE)
         zero = round(-low / scale)
-    noise = histogram.squared_error(-zero * scale, (_STEPS - zero) * scale)
-    return ActivationGrid(float(scale), zero, noise)
+
+    def grid(step: float) -> ActivationGrid:
+        return ActivationGrid(
+            step, zero, histogram.squared_error(-zero * step, (_STEPS - zero) * step)
+        )
+
+    if not pow2:
+        return grid(float(scale))
+    above = float(power_of_two(np.array(scale)))
+    return min(map(grid, [above, *[above / 2] * (method != "minmax")]), key=lambda g: g.noise)
 
 
 class _Histogram:

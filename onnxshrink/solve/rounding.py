@@ -15,6 +15,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.solve.grids import Snap
 
 _BLOCK = 64
+_GRADIENT_STEPS = 12
 
 
 def round_with_feedback(weight: Array, covariance: Array, snap: Snap) -> Array:
@@ -43,3 +44,32 @@ def _feedback(covariance: Array, order: Array) -> Array:
     lower = linalg.cholesky(permuted.T, lower=True, overwrite_a=True, check_finite=False)
     lower /= lower.diagonal().copy()
     return np.ascontiguousarray(lower.T[::-1, ::-1])
+
+
+def refit_free(weight: Array, target: Array, covariance: Array, free: Array) -> Array:
+    """``weight`` with its ``free`` entries moved so that it best gives the outputs of ``target``.
+
+    Each column is a least-squares problem over entries of its own. Conjugate gradients solves them
+    all at once, where a factorisation would have to be repeated for each.
+    """
+
+    def dot(a: Array, b: Array) -> Array:
+        sums: Array = np.einsum("gio,gio->go", a, b)[:, None]
+        return sums
+
+    # In these units the diagonal is 1 and the error at most 1, which preconditions the problem.
+    size = np.sqrt(np.einsum("gii->gi", covariance))[..., None]
+    system = covariance / size / size.transpose(0, 2, 1)
+    wanted = (target - weight) * size
+    unit = np.abs(wanted).max(axis=1, keepdims=True) + 1e-30
+    residual = system @ (wanted / unit) * free
+    step, direction, energy = np.zeros_like(residual), residual.copy(), dot(residual, residual)
+    for _ in range(_GRADIENT_STEPS):
+        image = system @ direction * free
+        length = energy / (dot(direction, image) + 1e-30)
+        step += length * direction
+        residual -= length * image
+        before, energy = energy, dot(residual, residual)
+        direction = residual + energy / (before + 1e-30) * direction
+    moved: Array = np.where(free, weight + step * unit / size, weight).astype(np.float32)
+    return moved

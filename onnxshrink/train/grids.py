@@ -10,13 +10,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from onnxshrink.arrays import Array
 from onnxshrink.graph.fake import WeightGrid
 from onnxshrink.solve.grids import PAIR_LIMIT
 from onnxshrink.train.module import Scale
 from onnxshrink.train.tensors import to_array, to_tensor
 
 _BIAS_LIMIT = 2**30  # Half of int32. The rest is for the sum of products.
+#: A sign's hidden weight ``x`` learns only while ``|x| < 1``. This is that 1, in scales.
+SIGN_REACH = 2.0
 
 
 def straight_through(rounded: Tensor, exact: Tensor) -> Tensor:
@@ -24,8 +28,19 @@ def straight_through(rounded: Tensor, exact: Tensor) -> Tensor:
     return rounded.detach() + (exact - exact.detach())
 
 
+class Frozen(nn.Module):
+    """Holds some entries of a weight at their first values, whatever moves the parameter."""
+
+    def __init__(self, weight: Tensor, frozen: Array) -> None:
+        super().__init__()
+        self.values, self.mask = nn.Buffer(weight.detach().clone()), nn.Buffer(to_tensor(frozen))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return torch.where(self.mask, self.values, weight)
+
+
 class Rounding(nn.Module):
-    """Puts a weight on an integer grid whose scales are trained.
+    """Puts a weight on a grid whose scales are trained.
 
     Codes are always found with the scales that training began with. Otherwise each change of a
     scale would round all of its weights again, and undo their error feedback.
@@ -34,18 +49,46 @@ class Rounding(nn.Module):
     def __init__(self, gridded: WeightGrid) -> None:
         super().__init__()
         self._gridded, grid = gridded, gridded.grid
-        self.scale = Scale(to_tensor(grid.scale).reshape(-1, 1))
-        zero = to_tensor(grid.zero).reshape(-1, 1).float()
+
+        def by_channel(array: Array) -> Tensor:
+            return to_tensor(array).float().transpose(1, 2).reshape(-1, array.shape[1], 1)
+
+        self.first, zero = nn.Buffer(by_channel(grid.scale)), by_channel(grid.zero)
+        self._learnt = None if grid.pinned else Scale(self.first.clone())
         self.low, self.high = nn.Buffer(grid.low - zero), nn.Buffer(grid.high - zero)
+        self.sizes = nn.Buffer(torch.tensor(grid.magnitudes, dtype=torch.float32))
+
+    def scale(self) -> Tensor:
+        if self._learnt is None:
+            return self.first
+        scale: Tensor = self._learnt()
+        # A narrow grid's scales are stored as bfloat16.
+        return (
+            straight_through(scale.bfloat16().float(), scale)
+            if self._gridded.grid.narrow
+            else scale
+        )
 
     def forward(self, weight: Tensor) -> Tensor:
-        layout = self._gridded.layout
+        layout, grid = self._gridded.layout, self._gridded.grid
         moved = weight.permute(layout.axes)
-        exact = moved.reshape(layout.channels, -1) / self.scale.initial
-        codes = exact.detach().round().clamp_(self.low, self.high)
-        if self._gridded.grid.paired:
-            _hold_pair_rule(codes)
-        values: Tensor = straight_through(codes, exact) * self.scale()
+        rows = moved.reshape(layout.channels, -1)
+        if extra := -layout.fan_in % (grid.block or 1):
+            rows = functional.pad(rows, (0, extra))
+        exact = rows.reshape(layout.channels, self.first.shape[1], -1) / self.first
+        steps = exact.detach()
+        if grid.magnitudes == (1,):
+            codes = (steps >= 0).float().mul_(2).sub_(1)
+            exact = functional.hardtanh(exact, -SIGN_REACH, SIGN_REACH)
+        elif grid.magnitudes:
+            borders = (self.sizes[1:] + self.sizes[:-1]) / 2
+            codes = self.sizes[torch.bucketize(steps.abs().contiguous(), borders, right=True)]
+            codes = codes.copysign(steps)
+        else:
+            codes = steps.round().clamp_(self.low, self.high)
+        if grid.paired:
+            _hold_pair_rule(codes[:, 0])
+        values = (straight_through(codes, exact) * self.scale()).flatten(1)[:, : layout.fan_in]
         return values.reshape(moved.shape).permute(np.argsort(layout.axes).tolist())
 
     def round_bias(self, bias: Tensor, input_scale: Tensor) -> Tensor:
@@ -56,7 +99,8 @@ class Rounding(nn.Module):
     def trained(self) -> WeightGrid:
         """The grid on which the results of ``forward`` now lie."""
         grid = self._gridded.grid
-        scale = to_array(self.scale()).reshape(grid.scale.shape)
+        groups, blocks, _ = grid.scale.shape
+        scale = to_array(self.scale().reshape(groups, -1, blocks).transpose(1, 2))
         return replace(self._gridded, grid=replace(grid, scale=scale))
 
 

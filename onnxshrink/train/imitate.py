@@ -34,7 +34,7 @@ _VARIED, _VARIED_WITH_LABELS = 0.75, 0.5
 _EXACT = 1e-5  # A relative error that is only the noise of float32.
 
 
-def imitate(model: ir.Model, context: Context, recipe: Recipe) -> Outcome:
+def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) -> Outcome:
     """Train ``model`` on the job's samples. If that does not help, it comes back as it was."""
     job, excluded = context.job, context.layers(model)[1]
     device = team.find_device(job.settings.device)
@@ -46,7 +46,7 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe) -> Outcome:
 
     samples = job.fit
     assert samples is not None
-    plan = make_plan(recipe, job, samples, student)
+    plan = make_plan(recipe, job, samples, student, effort)
     if not plan.steps:
         return unchanged("no steps asked for", [])
     if not student.graph.can_learn():

@@ -48,7 +48,7 @@ class Plan:
     alpha: float
 
 
-def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student) -> Plan:
+def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effort: float) -> Plan:
     work, count = job.work * samples.fill(), len(samples)
     usual = min(int(_BATCH_WORK / work), count // _LEAST_BATCHES, _BATCH_MOST)
     if samples.stackable:
@@ -62,7 +62,7 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student) -> P
     if epochs is None:
         affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
         most = _MOST_EPOCHS if varied or not few else _MOST_EPOCHS_ON_FEW
-        epochs = max(min(affordable, most, _MOST_STEPS / per_epoch), 1)
+        epochs = max(effort * min(affordable, most, _MOST_STEPS / per_epoch), 1)
     features = (
         _FEATURES * (few or bool(recipe.blocks)) if recipe.features is None else recipe.features
     )

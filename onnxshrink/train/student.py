@@ -12,7 +12,7 @@ from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, is_op, required
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.train.constants import constants
-from onnxshrink.train.grids import Rounding
+from onnxshrink.train.grids import Frozen, Rounding
 from onnxshrink.train.module import GraphModule
 from onnxshrink.train.tensors import to_tensor
 
@@ -41,8 +41,13 @@ class Student(nn.Module):
         for value in constants(model.graph):
             if (weight := self.graph.weight_of(value)) is None:
                 continue
+            transforms: list[nn.Module] = []
+            if (frozen := fake.frozen_entries(value)) is not None:
+                transforms.append(Frozen(weight.parameter, frozen))
             if gridded := fake.grid_of(value):
-                weight.transform = self._roundings[value] = Rounding(gridded)
+                transforms.append(self._roundings.setdefault(value, Rounding(gridded)))
+            if transforms:
+                weight.transform = nn.Sequential(*transforms)
             if weight.parameter.element_size() < 4:  # Small updates would vanish in it.
                 weight.parameter = nn.Parameter(weight.parameter.data.float())
         for layer in biased:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Shapes
-from onnxshrink.graph import cost, fake
-from onnxshrink.graph.edit import content, is_constant, sole_reader
-from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.errors import UsageError
+from onnxshrink.graph import cost, fake, lstm_kernel
+from onnxshrink.graph.edit import content, is_constant, is_op, sole_reader
+from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import reads
 
+from ..gridding import ON_A_GRID, lead_of, unusable, worth_storing
 from .regions import Regions
 
-_OVERHEAD_BYTES = 400  # The nodes that decode a weight.
-_MASK = 1e8
 _MAX_FAN_IN = 2**30 // (255 * 127)  # Half of int32 for the sum, and half for the bias.
 _CHEAP_TAIL = 0.1  # As a share of the time of all convolutions.
+_SMALL_LSTM = 4 * 48**2  # With fewer recurrent weights, quantizing each step does not pay.
 _QUANTIZE_ELEMENT = 8  # A product's input needs no change of layout.
 _SLOWER = "an integer kernel would be slower"
 
@@ -33,6 +34,30 @@ class Mode(StrEnum):
     FLOAT = "float"
 
 
+@dataclass(frozen=True)
+class Treatment:
+    """What a plan gives one weight."""
+
+    mode: Mode
+    bits: float = 8
+    coded: bool = False  #: Codes of variable length, of about ``bits`` bits on average.
+
+    def __str__(self) -> str:
+        if self.mode in (Mode.HALF, Mode.FLOAT) or (self.bits, self.coded) == (8, False):
+            return str(self.mode)
+        return f"{self.mode}, {'about ' * self.coded}{self.bits:g} bits"
+
+    @classmethod
+    def parse(cls, text: int | str) -> Treatment:
+        pattern = rf"({'|'.join(Mode)})(?: ?, ?(?:([2-8]|16)|about ([1-7](?:\.\d+)?)) bits)?"
+        if (match := re.fullmatch(pattern, " ".join(str(text).lower().split()))) is None:
+            raise UsageError(
+                f"quant cannot follow {text!r} in the recipe. Write one of {', '.join(Mode)}; and "
+                "perhaps a width, as in 'static, 4 bits' or 'static, about 3.5 bits'."
+            )
+        return cls(Mode(match[1]), float(match[2] or match[3] or 8), bool(match[3]))
+
+
 @dataclass(eq=False)
 class Candidate:
     """A weight, the layers that read it, and the integer modes still open to it, fastest first."""
@@ -40,12 +65,16 @@ class Candidate:
     readers: list[Layer]
     modes: list[Mode] = field(default_factory=list)
     why_not_integer: str = ""
+    block: int = 0  #: The inputs that share a scale; 0 for all.
+
+    @property
+    def gridded(self) -> bool:
+        """Whether an earlier pass has put the weight on a grid, where it then stays."""
+        return fake.grid_of(self.lead.weight) is not None
 
     @property
     def lead(self) -> Layer:
-        """The reader for which the grid is made: a product or a Conv, if there is one."""
-        products = (x for x in self.readers if x.kind in (Kind.DENSE, Kind.CONV))
-        return next(products, self.readers[0])
+        return lead_of(self.readers)
 
     @property
     def integer_readers(self) -> list[Layer]:
@@ -58,17 +87,15 @@ class Candidate:
             and layer.node.graph is lead.node.graph
         ]
 
-    @property
-    def worth_storing(self) -> bool:
-        layout = self.lead.layout
-        saved = (content(self.lead.weight).itemsize - 1) * layout.size
-        return bool(saved > 4 * layout.channels + _OVERHEAD_BYTES)
+    def worth_storing(self, bits: float) -> bool:
+        return not self.gridded and worth_storing(self.lead, bits)
 
     @property
     def fits_half(self) -> bool:
         """Whether float16 is smaller than the weight's type, and holds it to full precision."""
         weight = content(self.lead.weight)
-        return weight.itemsize > 2 and 1e-3 < float(max(weight.max(), -weight.min())) < 6e4
+        largest = float(max(weight.max(), -weight.min()))
+        return weight.itemsize > 2 and 1e-3 < largest < 6e4 and not self.gridded
 
     def bar(self, reason: str, *modes: Mode) -> None:
         """Close these modes, or all. The reason is kept if none is left."""
@@ -79,22 +106,23 @@ class Candidate:
 
 def refusal(readers: list[Layer]) -> str | None:
     """Why the weight that these layers read stays in float."""
-    if fake.grid_of(readers[0].weight):
-        return "already on a grid"
-    weight = content(readers[0].weight)
-    mask = np.finfo(np.float16).max if weight.dtype == np.float16 else _MASK
-    return (
-        None if max(float(weight.max()), -float(weight.min())) < mask else "a mask, or not finite"
-    )
+    gridded = fake.grid_of(readers[0].weight)
+    if gridded and (any(map(fake.kernel_of, readers)) or not gridded.grid.fits_kernels):
+        return ON_A_GRID
+    return unusable(readers[0])
 
 
-def open_modes(readers: list[Layer], model: ir.Model, has_data: bool) -> Candidate:
+def open_modes(readers: list[Layer], model: ir.Model, has_data: bool, portable: bool) -> Candidate:
     """The modes that are possible at all."""
     candidate = Candidate(readers, [Mode.STATIC, Mode.DYNAMIC])
     lead = candidate.lead
     if lead.kind is Kind.EMBEDDING:
         candidate.bar("a table")
-    if lead.kind is Kind.OTHER:
+    if is_op(lead.node, "LSTM") and len(readers) == 1:
+        candidate.bar("an LSTM has no fixed ranges", Mode.STATIC)
+        if why := _lstm_refusal(lead, portable):
+            candidate.bar(why)
+    elif lead.kind is Kind.OTHER:
         candidate.bar("no integer kernel for this use of a weight")
     if lead.dtype != ir.DataType.FLOAT:
         candidate.bar(f"it computes in {lead.dtype.numpy()}")
@@ -109,6 +137,15 @@ def open_modes(readers: list[Layer], model: ir.Model, has_data: bool) -> Candida
     if lead.node.graph is not model.graph:
         candidate.bar("inside a subgraph, where nothing is calibrated", Mode.STATIC)
     return candidate
+
+
+def _lstm_refusal(layer: Layer, portable: bool) -> str | None:
+    both = layers_of(layer.node)
+    if len(both) < 2 or any(each.shared for each in both):
+        return "the integer LSTM needs two plain weights"
+    if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # For the pair rule.
+        return "the integer LSTM could saturate at an odd width"
+    return "the integer LSTM is not portable" if portable else lstm_kernel.refusal(layer.node)
 
 
 def static_layers(candidates: Iterable[Candidate]) -> list[Layer]:
@@ -147,6 +184,8 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
     outputs: set[ir.Value] = set()
     for candidate in candidates:
         layer = candidate.lead
+        if layer.kind is Kind.OTHER and layer.layout.size < _SMALL_LSTM and layer.slot == 2:
+            candidate.bar(_SLOWER)
         if layer.kind is not Kind.DENSE or not candidate.modes:
             continue
         entry = cost.NODE + _QUANTIZE_ELEMENT * cost.positions(layer, shapes) * layer.layout.fan_in

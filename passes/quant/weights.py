@@ -10,17 +10,21 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, name_of
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.solve.grids import fit_int_grid
+from onnxshrink.graph.layers import Kind
+from onnxshrink.solve.grids import IntGrid
 from onnxshrink.solve.moments import Moments
 from onnxshrink.solve.rounding import round_with_feedback
+from onnxshrink.solve.scales import Format, fit_int_grid
 
+from ..gridding import set_weight
+from .modes import Candidate, Treatment
 from .prior import assumed_moment
 
 if TYPE_CHECKING:
     from . import Quant
 
 _BIAS_LIMIT = 2**29  # An int32 bias stays under this, which leaves room to correct it.
+_GLANCE = 64  # Channels that show how much noise a layer passes on.
 
 
 def store_as_half(editor: Editor, weight: ir.Value) -> None:
@@ -33,35 +37,51 @@ def store_as_half(editor: Editor, weight: ir.Value) -> None:
 
 
 def round_weight(
-    editor: Editor, lead: Layer, readers: list[Layer], moments: Moments | None, options: Quant
-) -> None:
-    """Round the weight that ``readers`` share. With moments, refit it and correct the bias."""
-    # A MatMul without a bias would need another node for one.
-    has_bias = lead.has_bias or lead.node.op_type != "MatMul"
-    if moments is not None and not has_bias:
-        moments = moments.through_origin()
+    editor: Editor,
+    candidate: Candidate,
+    treatment: Treatment,
+    moments: Moments | None,
+    options: Quant,
+) -> float:
+    """Round a weight. With moments, refit it and correct the bias.
+
+    Returns the relative squared error of the layer's output per that of the weight itself.
+    """
+    lead = candidate.lead
     matrix = lead.matrix() if moments is None else moments.refit()
     floor: Array | float = 0.0
-    for layer in readers:
+    for layer in candidate.readers:
         if (step := fake.input_scale(layer)) is not None:
             bias = layer.bias() if moments is None else moments.bias(matrix)
             floor = np.maximum(floor, np.abs(bias[:, None]) / (_BIAS_LIMIT * step))
     integer = fake.is_integer(lead)
-    grid = fit_int_grid(
-        matrix,
+    form = Format(
+        bits=treatment.bits,
+        coded=treatment.coded,
         symmetric=options.weights == "symmetric",
-        per_channel=options.granularity == "channel",
+        per_channel=options.granularity != "tensor",
+        block=0 if treatment.coded else candidate.block,
         paired=integer and not (lead.depthwise and lead.layout.channels == lead.layout.groups),
-        one_zero=integer and lead.kind is Kind.CONV,  # All that QLinearConv takes.
-        floor=floor,
+        one_zero=integer and lead.kind is not Kind.DENSE,  # All that those kernels take.
+        pow2=options.scale == "pow2",
     )
-    if moments is not None:
-        rounded = round_with_feedback(matrix, moments.damped(), grid.snapper())
-        if has_bias:
-            lead.set_bias(editor, moments.bias(rounded))
-    elif options.rounding == "feedback" and (assumed := assumed_moment(lead)) is not None:
-        rounded = round_with_feedback(matrix, assumed, grid.snapper())
-    else:
+    covariance = None if moments is None else moments.damped()
+    importance = 1.0 if covariance is None else np.einsum("gii->gi", covariance)[..., None]
+    grid = fit_int_grid(matrix, form, floor, importance)
+    if covariance is None and options.rounding == "feedback":
+        covariance = assumed_moment(lead)
+    if covariance is None:
         rounded = grid.nearest(matrix)
-    lead.set_matrix(rounded)
+    else:
+        rounded = round_with_feedback(matrix, covariance, grid.snapper())
+    set_weight(editor, lead, rounded, moments)
     fake.attach_grid(lead, grid)
+    return 1.0 if covariance is None else _passed_on(matrix, rounded, grid, covariance)
+
+
+def _passed_on(matrix: Array, rounded: Array, grid: IntGrid, covariance: Array) -> float:
+    some = np.s_[:, :, :: -(-matrix.shape[2] // _GLANCE)]
+    weight, error = matrix[some].astype(float), (rounded - matrix)[some].astype(float)
+    noise = np.square(grid.scale[some], dtype=float).mean() / 12
+    sizes = [float(np.vdot(covariance @ a.astype(np.float32), a)) for a in (error, weight)]
+    return float(sizes[0] * np.square(weight).mean() / (sizes[1] * noise + 1e-300))

@@ -116,3 +116,11 @@ def test_misleading_subfolders_do_not_blind_the_gate(tmp_path):
     source = photos(tmp_path, LETTERS[::-1], each=18)
     with pytest.raises(onnxshrink.BudgetError):
         onnxshrink.optimize(classifier(), "svd:rank=2", data=source, eval_data=source)
+
+
+def test_confirmed_subfolders_are_counted_by_the_gate(tmp_path):
+    source = photos(tmp_path, LETTERS, each=18)
+    quality = onnxshrink.optimize(
+        classifier(), "quant", data=source, eval_data=source
+    ).report.quality
+    assert (quality.before, quality.estimated) == (100, False)

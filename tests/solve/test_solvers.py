@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from onnxshrink.solve.factor import energies, factor
-from onnxshrink.solve.grids import fit_int_grid
 from onnxshrink.solve.moments import gather_moments
 from onnxshrink.solve.ranges import Sketch, fit_range
 from onnxshrink.solve.rounding import round_with_feedback
+from onnxshrink.solve.scales import Format, fit_int_grid
 
 seeds = pytest.mark.parametrize("seed", range(6))
 
@@ -75,7 +75,7 @@ def test_refit_does_not_learn_noise():
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_feedback_beats_nearest_and_stays_on_the_grid(seed, symmetric):
     x, weight = problem(seed)
-    grid = fit_int_grid(weight[None], symmetric=symmetric, paired=True)
+    grid = fit_int_grid(weight[None], Format(symmetric=symmetric, paired=True))
     covariance = moments(weight, x, x @ weight).damped()
     rounded = round_with_feedback(weight[None], covariance, grid.snapper())
     np.testing.assert_array_equal(grid.nearest(rounded), rounded)
@@ -86,7 +86,7 @@ def test_feedback_beats_nearest_and_stays_on_the_grid(seed, symmetric):
 @seeds
 def test_paired_codes_hold_the_rule_for_any_weights(seed):
     _, weight = problem(seed)
-    grid = fit_int_grid(weight[None], paired=True)
+    grid = fit_int_grid(weight[None], Format(paired=True))
     codes = grid.encode(3 * weight[None])[0].astype(int)  # As if training had moved them.
     end = len(codes) // 2 * 2
     assert np.abs(codes[0:end:2] + codes[1:end:2]).max() == 128
@@ -94,12 +94,12 @@ def test_paired_codes_hold_the_rule_for_any_weights(seed):
 
 
 def test_grids_on_worked_examples():
-    signed = fit_int_grid(np.array([[[-1.27], [0.5]]], np.float32))
+    signed = fit_int_grid(np.array([[[-1.27], [0.5]]], np.float32), Format())
     assert signed.encode(np.array([[[-1.27], [0.5]]])).ravel().tolist() == [-127, 50]
-    unsigned = fit_int_grid(np.array([[[2.55], [0.5]]], np.float32))
+    unsigned = fit_int_grid(np.array([[[2.55], [0.5]]], np.float32), Format())
     assert (unsigned.zero.dtype, unsigned.zero.item()) == (np.uint8, 0)
     assert unsigned.scale.item() == pytest.approx(0.01)
-    shifted = fit_int_grid(np.array([[[-0.55], [2.0]]], np.float32), symmetric=False)
+    shifted = fit_int_grid(np.array([[[-0.55], [2.0]]], np.float32), Format(symmetric=False))
     assert (shifted.zero.item(), shifted.scale.item()) == (55, pytest.approx(0.01))
 
 

@@ -1,0 +1,117 @@
+"""Codes of less than a byte in a file, and the standard operators that unpack them.
+
+All their inputs are constant, so onnxruntime runs them once, at load.
+
+**Fixed width.** A code's place among the grid's levels is cut into fields of 4, 2 and 1 bits, and
+each field of all codes is one uint8 tensor. So ``b`` bits take ``b / 8`` of a byte for any ``b``.
+
+**Variable length** (Rice's code). Codes are ranked by how often they occur. The low bits of each
+rank are stored at a fixed width, and the rest in unary: as the gaps between the ones of a bit
+string, which NonZero finds.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array
+from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.opset import opset
+from onnxshrink.solve.grids import IntGrid
+
+#: From which on there is arithmetic on uint8.
+OPSET = 14
+_NODE_BYTES = 1000  # About what the operators for one tensor add to a file.
+#: onnxruntime folds no tensor above 1 GiB, and NonZero gives eight bytes for each code.
+_MOST_CODES = 2**27 - 2
+
+
+def _ranked(codes: Array) -> tuple[Array, Array, int, int]:
+    """Byte values from most to least frequent, each one's rank, the best low bits, all bits."""
+    counts = np.bincount(codes.view(np.uint8).ravel(), minlength=256)
+    order = np.argsort(-counts, kind="stable")
+    sizes = [int(counts[order] @ ((np.arange(256) >> low) + 1 + low)) for low in range(7)]
+    table = order[: np.count_nonzero(counts)].astype(np.uint8).view(codes.dtype)
+    return table, np.argsort(order).astype(np.uint8), int(np.argmin(sizes)), min(sizes)
+
+
+def coded_bits(codes: Array) -> float:
+    """The mean length of these one-byte codes."""
+    return _ranked(codes)[3] / codes.size
+
+
+class Packer:
+    """Stores tensors in ``graph``, and puts what unpacks them ahead of its other nodes."""
+
+    def __init__(self, editor: Editor, graph: ir.Graph, name: str) -> None:
+        self._editor, self._graph, self._name, self._first = editor, graph, name, graph[0]
+
+    def op(self, op_type: str, *inputs: ir.Value | Array, **attributes: object) -> ir.Value:
+        return self._editor.op(self._first, op_type, *inputs, **attributes)
+
+    def plain(self, array: Array) -> ir.Value:
+        return self._editor.constant(self._graph, array, self._name)
+
+    def scales(self, array: Array) -> ir.Value:
+        """Float32 values, kept as bfloat16 if that holds them exactly."""
+        short = array.astype(ir.DataType.BFLOAT16.numpy())
+        exact = np.array_equal(short.astype(np.float32), array)
+        if not exact or array.size < 32 or opset(self._editor.model) < OPSET:
+            return self.plain(array)
+        return self.op("Cast", self.plain(short), to=ir.DataType.FLOAT)
+
+    def codes(self, codes: Array, grid: IntGrid) -> ir.Value:
+        """A value that holds ``codes``, stored in as few bits as the grid allows."""
+        table, bits = grid.levels, grid.bits * codes.size
+        if grid.coded:
+            table, ranks, low, bits = _ranked(codes)
+        small = bits / 8 + _NODE_BYTES < codes.nbytes and codes.size <= _MOST_CODES
+        if not grid.narrow or not small or opset(self._editor.model) < OPSET:
+            return self.plain(codes)
+        if grid.coded:
+            places = self._rice(ranks[codes.view(np.uint8).ravel()], low)
+            table = np.roll(np.pad(table, (0, min(1 << low, 256 - len(table)))), 1 << low)
+        else:
+            places = self._fields(np.searchsorted(table, codes.ravel()).astype(np.uint8), grid.bits)
+        places = self.op("Reshape", places, np.array(codes.shape, np.int64))
+        return self.op("Gather", table, self.op("Cast", places, to=ir.DataType.INT32))
+
+    def _rice(self, ranks: Array, low: int) -> ir.Value:
+        """The ranks plus ``2**low``, modulo 256."""
+        ends = np.cumsum((ranks >> low) + np.int64(1))
+        string = np.zeros(ends[-1] + 1, np.uint8)
+        string[0] = string[ends] = 1
+        found = self.op("NonZero", self._field(string, 1))
+        found = self.op("Reshape", self.op("Cast", found, to=ir.DataType.UINT8), _ints(-1))
+        later = self.op("Slice", found, _ints(1), _ints(len(ranks) + 1))
+        gaps = self.op("Sub", later, self.op("Slice", found, _ints(0), _ints(-1)))
+        return self._fields(ranks, low, gaps)
+
+    def _fields(self, numbers: Array, bits: int, above: ir.Value | None = None) -> ir.Value:
+        """The low ``bits`` of the numbers, appended to the bits of ``above``."""
+        for width in (4, 2, 1):
+            if bits & width:
+                field = self._field(numbers >> (bits & width - 1) & (1 << width) - 1, width)
+                if above is not None:
+                    shifted = self.op("Mul", above, np.array(1 << width, np.uint8))
+                    field = self.op("Add", shifted, field)
+                above = field
+        assert above is not None
+        return above
+
+    def _field(self, numbers: Array, width: int) -> ir.Value:
+        """The top bits of the bytes hold the first part of the numbers, and so on."""
+        shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
+        parts = np.pad(numbers, (0, -len(numbers) % len(shifts))).reshape(len(shifts), -1)
+        value = self.plain(np.bitwise_or.reduce(parts << shifts[::-1]))
+        value = self.op("BitShift", value, shifts, direction="LEFT")
+        value = self.op("BitShift", value, np.array(8 - width, np.uint8), direction="RIGHT")
+        value = self.op("Reshape", value, _ints(-1))
+        if parts.size > len(numbers):
+            value = self.op("Slice", value, _ints(0), _ints(len(numbers)))
+        return value
+
+
+def _ints(number: int) -> Array:
+    return np.array([number], np.int64)

@@ -1,0 +1,79 @@
+"""What the passes that put weights on grids have in common."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array
+from onnxshrink.context import Context
+from onnxshrink.graph import fake
+from onnxshrink.graph.edit import Editor, content
+from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.opset import opset, raise_opset
+from onnxshrink.runtime.walk import Walk, can_fit
+from onnxshrink.solve.moments import Moments
+
+ON_A_GRID, TOO_SMALL = "already on a grid", "too small to gain"
+NOT_PACKED = "The model's opset cannot be raised far enough, so each code takes a whole byte."
+_OVERHEAD_BYTES = 400  # The nodes that decode a weight.
+_MASK = 1e8
+
+
+def lead_of(readers: list[Layer]) -> Layer:
+    """The reader for which a weight's grid is made: a product or a Conv, if there is one."""
+    return next((x for x in readers if x.kind in (Kind.DENSE, Kind.CONV)), readers[0])
+
+
+def unusable(layer: Layer) -> str | None:
+    """Why no grid can hold the layer's weight."""
+    weight = content(layer.weight)
+    mask = np.finfo(np.float16).max if weight.dtype == np.float16 else _MASK
+    usable = max(float(weight.max()), -float(weight.min())) < mask
+    return None if usable else "a mask, or not finite"
+
+
+def worth_storing(layer: Layer, bits: float) -> bool:
+    """Whether codes and scales take less than the weight, even if the codes are not packed."""
+    saved = (content(layer.weight).itemsize - max(bits / 8, 1)) * layer.layout.size
+    return bool(saved > 4 * layer.layout.channels + _OVERHEAD_BYTES)
+
+
+def float_weights(model: ir.Model, context: Context) -> tuple[list[list[Layer]], dict[str, str]]:
+    """The readers of each weight that may go on a coarse grid, and for each other layer why not."""
+    layers, untouched = context.layers(model)
+    chosen = []
+    for readers in by_weight(layers):
+        lead = lead_of(readers)
+        reason = ON_A_GRID if fake.grid_of(lead.weight) else unusable(lead)
+        if lead.weight.meta.get("trainable") is False:
+            reason = reason or "a fixed table"
+        if reason := reason or (None if worth_storing(lead, 8) else TOO_SMALL):
+            untouched |= dict.fromkeys((layer.name for layer in readers), reason)
+        else:
+            chosen.append(readers)
+    return chosen, untouched
+
+
+def require_opset(model: ir.Model, context: Context, version: int) -> bool:
+    """Raise the model's opset if it can be. This replaces its graph, so find layers afterwards."""
+    return opset(model) >= version or raise_opset(model, version, context.shapes(model))
+
+
+def _takes_bias(layer: Layer) -> bool:
+    """A MatMul without a bias would need another node for one."""
+    return layer.has_bias or layer.node.op_type != "MatMul"
+
+
+def observe(walk: Walk | None, layer: Layer, model: ir.Model) -> Moments | None:
+    """The layer's moments, if there is data and they can be gathered."""
+    fits = walk is not None and layer.kind is not Kind.OTHER and can_fit(layer, model)
+    moments = walk.moments(layer) if walk and fits else None
+    return moments if moments is None or _takes_bias(layer) else moments.through_origin()
+
+
+def set_weight(editor: Editor, layer: Layer, matrix: Array, moments: Moments | None) -> None:
+    """Change a layer's weight and, with moments, the bias that keeps its mean."""
+    if moments is not None and _takes_bias(layer):
+        layer.set_bias(editor, moments.bias(matrix))
+    layer.set_matrix(matrix)

@@ -1,0 +1,110 @@
+"""The choices that ``quant`` offers the allocator: first kernels, then widths."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from onnxshrink.allocator import Choice, Ladder, Plan
+from onnxshrink.graph import cost
+from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.graph.packing import coded_bits
+from onnxshrink.solve.scales import Format, fit_int_grid
+
+from .modes import Candidate, Mode, Treatment
+from .noise import NoiseModel
+from .survey import Survey
+
+_HALF_NOISE = 2.0**-21 / 12
+#: What saving all bytes is worth against saving all time. Float storage is the last resort.
+_SIZE_WEIGHT = {"speed": 4.0, "size": 40.0}
+_CODED_BITS = [bits / 4 for bits in range(26, 5, -1)]
+_GLANCE = 1 << 15  # The weights on which a width is tried.
+_LEAST_PACKED = 4096  # Fewer weights do not pay for the operators that unpack them.
+
+
+class Ladders:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    @cached_property
+    def _sensitivity(self) -> dict[str, float]:
+        survey = self._survey
+        found = survey.context.sensitivities(survey.model, survey.context.layers(survey.model)[0])
+        return {c.lead.name: sum(found[x.name] for x in c.readers) for c in survey.candidates}
+
+    def kernels(self) -> Ladder[Treatment]:
+        """All plans from float to the boldest, by damage against time and bytes saved."""
+        survey, shapes = self._survey, self._survey.shapes
+        job = survey.context.job
+        if not survey.sketches:  # Without data, only to rank the layers.
+            survey.sketch(job.tune.samples)
+        layers, _ = survey.context.layers(survey.model)
+        total_time = sum(cost.float_time(layer, shapes) for layer in layers)
+        total_size = sum(candidate.lead.layout.size for candidate in survey.candidates)
+
+        def choice(candidate: Candidate, treatment: Treatment) -> Choice[Treatment]:
+            mode = treatment.mode
+            gain = sum(
+                max(cost.float_time(x, shapes) - cost.integer_time(x, shapes), cost.NODE)
+                for x in (candidate.integer_readers if mode in candidate.modes else [])
+            ) * (0.98 if mode is Mode.DYNAMIC else 1.0)
+            saved = candidate.lead.layout.size * {Mode.FLOAT: 0.0, Mode.HALF: 0.5}.get(mode, 0.75)
+            saved *= _SIZE_WEIGHT[job.settings.goal] * (not candidate.gridded)
+            damage = self._noise(candidate.lead, mode) * self._sensitivity[candidate.lead.name]
+            return Choice(treatment, -gain / total_time - saved / total_size, damage)
+
+        return Ladder(
+            {
+                c.lead.name: [choice(c, t) for t in survey.offered(c)[::-1]]
+                for c in survey.candidates
+            }
+        )
+
+    def _noise(self, layer: Layer, mode: Mode) -> float:
+        """The relative squared error that a mode adds to a layer's output, at 8 bits."""
+        if mode in (Mode.FLOAT, Mode.HALF):
+            return _HALF_NOISE * (mode is Mode.HALF)
+        matrix, sketch = layer.matrix(), self._survey.sketches.get(name_of(layer.input))
+        steps = np.abs(matrix).max(axis=1) / 127
+        noise = float(np.square(steps).mean() / 12 / (np.square(matrix).mean() + 1e-30))
+        if mode is Mode.WEIGHT_ONLY:
+            return noise
+        if sketch is None or not sketch.finite or layer.kind is Kind.OTHER:
+            return 4 * noise
+        rounding = self._survey.input_noise(layer, mode)
+        return noise + NoiseModel(layer, sketch).from_activations(rounding)
+
+    def widths(self, plan: Plan[Treatment], passed_on: dict[str, float]) -> Ladder[Treatment]:
+        """From this plan down to the fewest bits, on the same kernels. Its costs are bytes."""
+        choices = {}
+        for candidate in self._survey.candidates:
+            lead = candidate.lead
+            first, size = plan[lead.name], lead.layout.size
+            choices[lead.name] = [Choice(first, size, 0.0)]
+            rounded = lead.name in passed_on and first.mode not in (Mode.HALF, Mode.FLOAT)
+            if rounded and size >= _LEAST_PACKED:
+                weight = self._sensitivity[lead.name] * passed_on[lead.name]
+                choices[lead.name] += [
+                    Choice(treatment, size * bits / 8, weight * noise)
+                    for treatment, bits, noise in self._tried(candidate, first)
+                ]
+        return Ladder(choices)
+
+    def _tried(
+        self, candidate: Candidate, first: Treatment
+    ) -> list[tuple[Treatment, float, float]]:
+        """Each narrower treatment, with its bits per weight and the weight's relative error."""
+        matrix, block = candidate.lead.matrix(), candidate.block
+        some = np.ascontiguousarray(matrix[:, :, :: -(-matrix.size // _GLANCE)])
+        found = []
+        for bits in range(7, 1, -1) if block else _CODED_BITS:
+            grid = fit_int_grid(some, Format(bits, coded=not block, block=block))
+            codes = grid.encode(some)
+            noise = np.square(grid.decode(codes) - some).mean() / (np.square(some).mean() + 1e-30)
+            treatment = replace(first, bits=bits, coded=not block)
+            found.append((treatment, bits if block else coded_bits(codes), float(noise)))
+        return found

@@ -1,0 +1,191 @@
+"""What each weight may get, found once for all plans: candidates, calibration, equalisation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from onnxshrink.allocator import Plan
+from onnxshrink.context import Context
+from onnxshrink.data.samples import Samples
+from onnxshrink.errors import UsageError
+from onnxshrink.graph import fake, packing
+from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.opset import raise_opset
+from onnxshrink.metrics.perplexity import Perplexity
+from onnxshrink.runtime.calibrate import sketch_activations
+from onnxshrink.solve.ranges import ActivationGrid, Sketch, fit_range
+
+from ..gridding import require_opset
+from . import modes
+from .equalize import Equalizer
+from .modes import Candidate, Mode, Treatment
+from .regions import Regions
+
+if TYPE_CHECKING:
+    from . import Quant
+
+_STATIC_OPSET, _DYNAMIC_OPSET = 13, 11
+#: A fixed range is hardly faster than a dynamic one, so it may add only this much more noise.
+_STATIC_TOLERANCE = 2.0
+_STATIC_ROWS = 512  # Fewer rows than this do not show the range that later ones will need.
+_FEEDBACK_SHARE = 0.4  # Of the noise of plain rounding, what error feedback leaves.
+_CALIBRATION_EFFORT = 0.5
+_USUAL_BLOCK = 32
+
+
+class Survey:
+    """Changes ``model`` in place only in ways that keep its results.
+
+    ``narrow`` says that plans may go below 8 bits.
+    """
+
+    def __init__(self, options: Quant, model: ir.Model, context: Context, narrow: bool) -> None:
+        self.options, self.model, self.context = options, model, context
+        self._job = context.job
+        self.sketches: dict[str, Sketch] = {}
+        self.grid = cache(self._fit_grid)
+        #: Whether codes can be stored in less than a byte.
+        self.packs = narrow and require_opset(model, context, packing.OPSET)
+        self.shapes = context.shapes(model)
+        self._survey()
+        needed = {mode for candidate in self.candidates for mode in candidate.modes}
+        if needed:
+            graph = model.graph
+            version = _STATIC_OPSET if Mode.STATIC in needed else _DYNAMIC_OPSET
+            raised = raise_opset(model, version, self.shapes)
+            if model.graph is not graph:
+                self.shapes = context.shapes(model)
+                self._survey()
+            if not raised and options.mode != "auto":
+                raise UsageError(
+                    f"quant:mode={options.mode} needs opset {version}, to which this model cannot "
+                    "be converted. Export it at that opset or later, or use mode=weight-only."
+                )
+            for candidate in self.candidates if not raised else ():
+                candidate.bar("the model's opset cannot be raised")
+        if samples := context.fit_samples(_CALIBRATION_EFFORT):
+            self._calibrate(samples)
+
+    def _survey(self) -> None:
+        layers, self.untouched = self.context.layers(self.model)
+        self.candidates: list[Candidate] = []
+        options, job = self.options, self._job
+        stated = {"auto": None, "float16": Mode.WEIGHT_ONLY}.get(options.mode, options.mode)
+        for readers in by_weight(layers):
+            if reason := modes.refusal(readers):
+                self.untouched |= dict.fromkeys((layer.name for layer in readers), reason)
+                continue
+            candidate = modes.open_modes(
+                readers, self.model, job.fit is not None, job.settings.portable
+            )
+            if block := self._block(candidate):
+                candidate.block = block
+                candidate.bar(f"in blocks of {block}")
+            if stated == Mode.WEIGHT_ONLY:
+                candidate.bar("as asked")
+            elif options.bits == 16:
+                candidate.bar("no integer kernel takes 16 bits")
+            elif stated == Mode.DYNAMIC:
+                candidate.bar("dynamic convolutions are slow", Mode.STATIC)
+            elif stated is None and self.context.keep_kernels:
+                candidate.bar("integer kernels measured slower")
+            fixed = options.activations == "symmetric" or options.scale == "pow2"
+            if stated == Mode.STATIC or fixed:
+                candidate.bar("it has no fixed range", Mode.DYNAMIC)
+            self.candidates.append(candidate)
+        if stated is None:
+            modes.bar_slow_modes(self.candidates, self.model, self.shapes)
+
+    def _block(self, candidate: Candidate) -> int:
+        """A decoder has outliers in its activations, and multiplies one row at a time."""
+        options, layer = self.options, candidate.lead
+        wanted = options.granularity == "block" or options.block is not None
+        if options.granularity == "auto" and options.mode in ("auto", "weight-only"):
+            cached = any("past" in name_of(value) for value in self.model.graph.inputs)
+            decoder = cached or isinstance(self._job.metric, Perplexity)
+            wanted |= decoder and (options.bits or 8) < 8 and layer.kind is not Kind.CONV
+        block = options.block or _USUAL_BLOCK
+        return block if wanted and layer.layout.fan_in >= block and not candidate.gridded else 0
+
+    def _integer_layers(self) -> list[Layer]:
+        """The layers of the main graph whose inputs may be quantized."""
+        graph = self.model.graph
+        layers = (layer for c in self.candidates if c.modes for layer in c.integer_readers)
+        return [
+            layer for layer in layers if layer.node.graph is graph and layer.kind is not Kind.OTHER
+        ]
+
+    def sketch(self, samples: Samples) -> None:
+        regions = Regions(self.model, modes.static_layers(self.candidates), self.shapes)
+        axes = {v: int(len(self.shapes[name_of(v)]) > 1) for v in regions.roots}
+        axes |= {layer.input: layer.channel_axis for layer in self._integer_layers()}
+        seed, track = self._job.settings.seed, self._job.track
+        self.sketches = sketch_activations(self.model, axes, samples, seed, track) if axes else {}
+        for name, other in regions.rectified_sums():
+            if self.shapes[name] == self.shapes[other] and len(self.shapes[name]) > 2:
+                floor = -self.sketches[other].highs.max(axis=0).clip(0)
+                self.sketches[name] = self.sketches[name].floored(floor)
+
+    def _calibrate(self, samples: Samples) -> None:
+        self.sketch(samples)
+        for candidate in self.candidates:
+            for layer in candidate.integer_readers if candidate.modes else ():
+                ends = [layer.input, *[fake.clamped(layer.output)] * (layer.kind is Kind.CONV)]
+                if not all(self.usable(value) for value in ends):
+                    candidate.bar("it sees masks or values that are not finite")
+        if self.options.equalize:
+            free = [layer for c in self.candidates if not c.gridded for layer in c.readers]
+            share = _FEEDBACK_SHARE if self.options.rounding == "feedback" else 1.0
+            per_channel = self.options.granularity != "tensor"
+            equalizer = Equalizer(self.model, free, self.sketches, self.shapes, share, per_channel)
+            equalizer.run(self._integer_layers())
+        outputs = modes.integer_outputs(modes.static_layers(self.candidates))
+        for candidate in self.candidates:
+            if len(candidate.modes) > 1 and not modes.chained(candidate.lead, outputs):
+                static, dynamic = (self.input_noise(candidate.lead, m) for m in candidate.modes)
+                seen = self.sketches[name_of(candidate.lead.input)].seen
+                if static > _STATIC_TOLERANCE * dynamic or seen < _STATIC_ROWS:
+                    candidate.bar("", Mode.STATIC)
+
+    def usable(self, value: ir.Value) -> bool:
+        sketch = self.sketches.get(name_of(value))
+        return sketch is None or sketch.finite
+
+    def _fit_grid(self, name: str) -> ActivationGrid:
+        symmetric = self.options.activations == "symmetric"
+        return fit_range(
+            self.sketches[name], self.options.range, symmetric, self.options.scale == "pow2"
+        )
+
+    def input_noise(self, layer: Layer, mode: Mode) -> float:
+        name = name_of(layer.input)
+        return self.grid(name).noise if mode is Mode.STATIC else self.sketches[name].dynamic_noise()
+
+    def offered(self, candidate: Candidate) -> list[Treatment]:
+        """Boldest first. A stated width is obeyed, so only the kernel is left to choose."""
+        options, bits = self.options, self.options.bits or 8
+        half = [Mode.HALF] * (candidate.fits_half and candidate.worth_storing(8))
+        if options.mode == "float16":
+            return [Treatment(mode) for mode in (*half, Mode.FLOAT)]
+        stored = [Mode.WEIGHT_ONLY] * candidate.worth_storing(bits)
+        rest = [] if options.bits and stored else [*half * (not options.bits), Mode.FLOAT]
+        return [Treatment(mode, bits) for mode in (*candidate.modes, *stored, *rest)]
+
+    def boldest(self) -> Plan[Treatment]:
+        return {c.lead.name: self.offered(c)[0] for c in self.candidates}
+
+    def following(self, wanted: Plan[Treatment]) -> Plan[Treatment]:
+        """A plan from elsewhere. A kernel that is not open here gives way to the next."""
+        plan, order = {}, list(Mode)
+        for candidate in self.candidates:
+            treatment = wanted.get(candidate.lead.name, Treatment(Mode.FLOAT))
+            stored = [Mode.WEIGHT_ONLY, *[Mode.HALF] * candidate.fits_half]
+            open_ = [*candidate.modes * (treatment.bits <= 8), *stored * (not candidate.gridded)]
+            later = (mode for mode in open_ if order.index(mode) >= order.index(treatment.mode))
+            plan[candidate.lead.name] = replace(treatment, mode=next(later, Mode.FLOAT))
+        return plan
