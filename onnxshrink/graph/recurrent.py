@@ -21,6 +21,7 @@ from onnxshrink.graph.layers import Layer
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 #: Inputs of the recurrent operators.
 INPUT_MATRIX, STATE_MATRIX, BIAS, LENGTHS, HIDDEN, CELL, PEEPHOLES = range(1, 8)
+_SLOPES = {"sigmoid": 0.25, "hardsigmoid": 0.2}  # At zero. The other activations have about 1.
 
 
 class Gates(Layer):
@@ -50,6 +51,13 @@ class Gates(Layer):
     @property
     def on_state(self) -> bool:
         return self.slot == STATE_MATRIX
+
+    @property
+    def slopes(self) -> Array:
+        """For each gate, how much of an error passes through its activation."""
+        names = self.node.attributes.get_strings("activations") or ("Sigmoid", "Tanh")
+        chosen = [names[0]] * (self.gates - 1) + [names[self.gates > 1]]
+        return np.array([_SLOPES.get(name.lower(), 1) for name in chosen], np.float32)
 
     @property
     def has_bias(self) -> bool:
@@ -131,3 +139,21 @@ def project_input(editor: Editor, layer: Layer, matrix: ir.Value) -> None:
     operands = required(layer.node, 0), cast(editor, layer, matrix, layer.dtype)
     name = editor.fresh(f"{layer.name}/reduce")
     layer.node.replace_input_with(0, editor.op(layer.node, "MatMul", *operands, name=name))
+
+
+def put_steps_first(model: ir.Model) -> None:
+    """Turn batch-first recurrent nodes, which onnxruntime refuses, into usual ones."""
+    nodes = (node for node in model.graph.all_nodes() if is_op(node, *GATES))
+    if not (chosen := [node for node in nodes if node.attributes.get_int("layout", 0)]):
+        return
+    editor, swap = Editor(model), (1, 0, 2)
+    for node in chosen:
+        del node.attributes["layout"]
+        for slot in (0, HIDDEN, CELL):
+            if (value := operand(node, slot)) is not None:
+                node.replace_input_with(slot, editor.op(node, "Transpose", value, perm=swap))
+        for index, value in enumerate(node.outputs):
+            if value.name:
+                perm = swap if index else (2, 0, 1, 3)
+                editor.replace(value, editor.op_after(node, "Transpose", value, perm=perm))
+                value.shape = None

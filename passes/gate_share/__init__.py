@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from .fit import nearest
 class GateShare(Pass):
     """Let the gates of each LSTM and GRU share one input matrix, with a coefficient each.
 
-    It starts from the best such fit: in the error of the gates' inputs with data, else in the
+    It starts from the best such fit: in the error of the gates' outputs with data, else in the
     weights. The file holds only the shared matrix and the coefficients. Ordinary models need
     training afterwards: use gate-share,finetune.
     """
@@ -59,10 +60,11 @@ class GateShare(Pass):
         for readers in job.track(chosen, "Sharing gates"):
             lead = gates_of(readers[0])
             moments = walk.moments(lead) if walk and can_fit(lead, outcome.model) else None
-            weight = lead.matrix() if moments is None else moments.refit()
-            covariance = None if moments is None else moments.damped()
-            sharing = nearest(weight, lead.gates, self.matrices, self.per_unit, covariance)
-            if moments is not None:
+            fit = partial(nearest, matrices=self.matrices, per_unit=self.per_unit)
+            if moments is None:
+                sharing = fit(lead.matrix(), np.ones(lead.gates), covariance=None)
+            else:
+                sharing = fit(moments.refit(), lead.slopes, covariance=moments.damped())
                 lead.set_bias(editor, moments.bias(sharing.matrix()))
             project = rewrite.can_project(outcome.model, lead) and self.form != "expand"
             if project and self.form == "auto":

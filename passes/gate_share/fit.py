@@ -4,6 +4,9 @@ With the inputs' covariance ``H``, the error of ``W_g ≈ Σ_k a_gk S_k`` is a s
 inner product ``<A, B> = tr(Aᵀ H B)``. So the best coefficients are the leading eigenvectors of
 the gates' small Gram matrix ``<W_g, W_h>``, and ``S_k = Σ_g a_gk W_g``. With coefficients per unit,
 each unit has such a problem of its own.
+
+Each gate is first scaled by how much its errors count. Were all alike, an LSTM's three sigmoid
+gates would outvote the candidate, through which alone the input reaches the state.
 """
 
 from __future__ import annotations
@@ -28,12 +31,15 @@ class Sharing:
 
 
 def nearest(
-    weight: Array, gates: int, matrices: int, per_unit: bool, covariance: Array | None
+    weight: Array, slopes: Array, matrices: int, per_unit: bool, covariance: Array | None
 ) -> Sharing:
     """``weight`` is ``(directions, inputs, gates x units)``; no covariance is the identity."""
+    gates, slopes = len(slopes), slopes[:, None]
 
     def by_unit(matrix: Array) -> Array:
-        return matrix.reshape(*matrix.shape[:2], gates, -1).transpose(0, 3, 2, 1).astype(np.float64)
+        split = matrix.reshape(*matrix.shape[:2], gates, -1).astype(np.float64)
+        scaled: Array = split.transpose(0, 3, 2, 1) * slopes
+        return scaled
 
     rows = by_unit(weight)
     gram = (rows if covariance is None else by_unit(covariance @ weight)) @ rows.swapaxes(2, 3)
@@ -41,5 +47,6 @@ def nearest(
     leading = vectors[..., : -matrices - 1 : -1]
     error = np.sqrt(values[..., :-matrices].clip(0).sum() / max(values.sum(), 1e-300))
     # Coefficients near 1 leave the shared matrix as large as the weights were.
-    coefficients, shared = leading * gates**0.5, leading.swapaxes(2, 3) @ rows / gates**0.5
+    size = np.sqrt(np.mean(np.square(leading / slopes)))
+    coefficients, shared = leading / slopes / size, leading.swapaxes(2, 3) @ rows * size
     return Sharing(coefficients.astype(np.float32), shared.astype(np.float32), float(error))

@@ -28,7 +28,9 @@ def shape(layer: Gates) -> tuple[int, int, int]:
 def _problems(
     layer: Gates, weight: Array, moments: Moments | None
 ) -> list[tuple[Array, Array | None]]:
-    """Each matrix, with the covariance of what it multiplies."""
+    """Each matrix, with the covariance of what it multiplies. With data, steep gates count more."""
+    if moments is not None:
+        weight = weight * layer.slopes.repeat(layer.units)
     matrices = list(weight) if layer.on_state else [np.hstack(list(weight))]
     covariances = [None] * len(matrices) if moments is None else list(moments.damped())
     return list(zip(matrices, covariances, strict=False))
@@ -47,6 +49,7 @@ def split(editor: Editor, readers: list[Layer], rank: int, moments: Moments | No
     first = np.stack([a for a, _ in pairs])
     second = np.concatenate([b.T for _, b in pairs]).reshape(lead.directions, -1, rank)
     if moments is not None:
+        second /= lead.slopes.repeat(lead.units)[:, None]
         lead.set_bias(editor, moments.bias(first @ second.swapaxes(1, 2)))
     a = recurrent.store(editor, lead, first.swapaxes(1, 2) if lead.on_state else first[0], "_a")
     b = recurrent.store(editor, lead, second, "_b")

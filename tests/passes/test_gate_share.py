@@ -55,7 +55,7 @@ def test_batch_first_layers_keep_their_meaning(project):
     proto, feed = recurrent(make_w=shared_weight, layout=1, outputs=(0,))
     model = ir.from_proto(proto)
     layer = gates_of(find_layers(model)[0])
-    share(Editor(model), [layer], nearest(layer.matrix(), 4, 1, False, None), project)
+    share(Editor(model), [layer], nearest(layer.matrix(), np.ones(4), 1, False, None), project)
     remove_unused(model)
     expected, actual = (
         ReferenceEvaluator(m).run(None, feed(0)) for m in (proto, ir.to_proto(model))
@@ -67,10 +67,11 @@ def test_batch_first_layers_keep_their_meaning(project):
 def test_the_fit_is_the_truncated_svd_of_the_gates_outputs(matrices):
     rng = np.random.default_rng(0)
     weight, x = rng.standard_normal((1, 7, 4 * 5)), rng.standard_normal((50, 7)) * np.arange(1, 8)
-    found = nearest(weight, 4, matrices, False, (x.T @ x)[None])
-    by_gate = (x @ weight[0]).reshape(50, 4, 5).swapaxes(0, 1).reshape(4, -1)
+    slopes = np.array([0.25, 0.5, 0.25, 1])
+    found, each = nearest(weight, slopes, matrices, False, (x.T @ x)[None]), slopes.repeat(5)
+    by_gate = (x @ weight[0] * each).reshape(50, 4, 5).swapaxes(0, 1).reshape(4, -1)
     least = np.linalg.norm(np.linalg.svd(by_gate, compute_uv=False)[matrices:])
-    assert np.linalg.norm(x @ (weight - found.matrix())[0]) == pytest.approx(least, rel=1e-4)
+    assert np.linalg.norm(x @ (weight - found.matrix())[0] * each) == pytest.approx(least, rel=1e-4)
     assert found.error == pytest.approx(least / np.linalg.norm(by_gate), rel=1e-4)
 
 

@@ -14,7 +14,7 @@ from onnxshrink.train.ops.table import Floats, op
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activations = Sequence[Literal["Sigmoid", "Tanh", "Relu"]]
 _ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
-_LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh") * 2
+_LSTM_ACTIVATIONS: Activations = ("Sigmoid", "Tanh", "Tanh") * 2
 _TORCH_GATES = [0, 2, 3, 1]  # From ONNX's input, output, forget, cell to torch's order.
 
 
@@ -108,7 +108,7 @@ def _fused_lstm(
     """The plain LSTM on torch's own kernel."""
     w, r, bias = weights
     parameters = [
-        part.unflatten(0, (4, -1))[_TORCH_GATES].flatten(0, 1)
+        torch.unflatten(part, 0, (4, -1))[_TORCH_GATES].flatten(0, 1)
         for d in range(len(w))
         for part in (w[d], r[d], *(() if bias is None else bias[d].chunk(2)))
     ]
@@ -120,7 +120,7 @@ def _fused_lstm(
     y, *last = torch.lstm(
         x.flip(backward), state, parameters, bias is not None, 1, 0.0, training, both, False
     )
-    y = y.flip(backward).unflatten(2, (len(w), -1))
+    y = torch.unflatten(y.flip(backward), 2, (len(w), -1))
     return y.transpose(0, 1) if layout else y.transpose(1, 2), *(
         s.transpose(0, layout) for s in last
     )
