@@ -33,30 +33,41 @@ class BlockCirculant:
         return int(self.vectors.shape[-1])
 
     @property
+    def corner(self) -> tuple[int, int]:
+        """The part of a block that is ever used: less than all, if the matrix is narrower."""
+        return min(self.block, self.inputs), min(self.block, self.outputs)
+
+    @property
     def size(self) -> int:
         """The numbers to store."""
         return self.vectors.size + (0 if self.gains is None else self.gains.size)
 
     def matrix(self) -> Array:
-        groups, p, q, k = self.vectors.shape
+        (groups, p, q, k), (rows, columns) = self.vectors.shape, self.corner
         rotations = sliding_window_view(np.tile(self.vectors, 2), k, axis=-1)[..., :0:-1, :]
-        whole = rotations.swapaxes(2, 3).reshape(groups, p * k, q * k)
+        whole = (
+            rotations[..., :rows, :columns].swapaxes(2, 3).reshape(groups, p * rows, q * columns)
+        )
         cut: Array = whole[:, : self.inputs, : self.outputs]
         return cut if self.gains is None else cut * self.gains
 
 
-def _blocks(matrix: Array, block: int) -> Array:
-    """``(groups, p, k, q, k)``, padded with zeros."""
-    padded = np.pad(matrix, [(0, 0), *((0, -side % block) for side in matrix.shape[1:])])
-    return padded.reshape(len(matrix), padded.shape[1] // block, block, -1, block)
+def _cut(array: Array, axis: int, block: int) -> Array:
+    """An axis as two: blocks, and places within one. The last block is filled up with zeros."""
+    pads = [(0, -side % block * (each == axis)) for each, side in enumerate(array.shape)]
+    return np.pad(array, pads).reshape(*array.shape[:axis], -1, block, *array.shape[axis + 1 :])
 
 
 def _diagonal_sums(matrix: Array, block: int) -> Array:
     """For each entry of each vector, the sum over the places where it stands."""
-    blocks = _blocks(matrix, block)
-    sums = np.zeros_like(blocks[:, :, 0], np.float64)
-    for row in range(min(block, matrix.shape[1])):
-        sums += np.roll(blocks[:, :, row], -row, axis=-1)
+    groups, inputs, outputs = matrix.shape
+    if outputs < min(inputs, block):  # The loop below is shorter for the transpose.
+        turned = _diagonal_sums(matrix.swapaxes(1, 2), block)
+        return turned.swapaxes(1, 2)[..., -np.arange(block) % block]
+    sums = np.zeros((groups, -(-inputs // block), -(-outputs // block), block))
+    for row in range(min(block, inputs)):
+        rows = _cut(matrix[:, row::block], 2, block)
+        sums[:, : rows.shape[1]] += np.roll(rows, -row, axis=-1)
     return sums
 
 
@@ -79,10 +90,11 @@ def nearest_in_output(matrix: Array, block: int, covariance: Array) -> BlockCirc
     flip = -np.arange(k) % k
     pull = _diagonal_sums(covariance @ (matrix - start.matrix()), k)[..., flip]
     pull = pull.swapaxes(2, 3).reshape(groups, p * k, q).astype(np.float32)
+    blocks = _cut(_cut(covariance, 2, k), 1, k)
     whole, rest = divmod(start.outputs, k)
     for columns, rotations in ((np.s_[:whole], k), (np.s_[whole:], rest)):
         if pull[..., columns].size:
-            normal = _rotated_sum(_blocks(covariance, k), rotations).reshape(groups, p * k, -1)
+            normal = _rotated_sum(blocks, rotations).reshape(groups, p * k, -1)
             diagonal = np.einsum("gii->gi", normal)
             diagonal += _RIDGE * diagonal.mean(axis=1, keepdims=True)
             pull[..., columns] = solve_positive(normal, pull[..., columns])
@@ -137,7 +149,7 @@ def _second_column_follows(matrix: Array, block: int, tolerance: float) -> bool:
 def _with_gains(matrix: Array, block: int) -> BlockCirculant:
     """Each column is compared with the strongest of its block, within the first row of blocks."""
     groups, inputs, outputs = matrix.shape
-    norms = _blocks(np.linalg.norm(matrix, axis=1, keepdims=True), block)[:, 0, 0]
+    norms = _cut(np.linalg.norm(matrix, axis=1), 1, block)
     strongest = (np.arange(block) == norms.argmax(axis=-1)[..., None]).reshape(groups, 1, -1)
     lone = _diagonal_sums(matrix * strongest[..., :outputs], block)
     rotated = BlockCirculant(lone, inputs, outputs).matrix()[:, :block]

@@ -26,8 +26,18 @@ def is_table(array: Array) -> bool:
         return False
     if low >= 0 and np.count_nonzero(array) < array.size / 2:
         return True
+    if _is_tiny_basis(array):
+        return True
     by_first, by_last = array.reshape(len(array), -1), array.reshape(-1, array.shape[-1])
     return any(_are_waves(rows) for rows in (by_first, by_first.T, by_last, by_last.T))
+
+
+def _is_tiny_basis(array: Array) -> bool:
+    """Cosines of two or three points are too short to oscillate, but take only a few values."""
+    if array.ndim > 2 or array.size >= _SHORTEST_WAVE**2:
+        return False
+    on_levels = np.isclose(np.abs(array), 1) | np.isclose(array, -0.5, atol=1e-6)
+    return bool(on_levels.all() and (np.allclose(array[0], 1) or np.allclose(array[:, 0], 1)))
 
 
 def _are_waves(rows: Array) -> bool:

@@ -10,16 +10,15 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.errors import ModelError
-from onnxshrink.graph.edit import Editor, remove_unused
-from onnxshrink.graph.layers import by_weight, find_layers
+from onnxshrink.graph.edit import remove_unused
+from onnxshrink.graph.layers import find_layers
 from onnxshrink.graph.opset import raise_opset
-from onnxshrink.runtime.walk import MAX_FAN_IN, Walk, can_fit
-from onnxshrink.solve.circulant import BlockCirculant, nearest, nearest_in_output
+from onnxshrink.runtime.walk import Walk
 
 from .blocks import Plan, choose_blocks
 from .race import Race
 from .rewrite import Rewriter
-from .target import OPSETS, Form, Target, refusal
+from .target import OPSETS, Form, Target, find_targets
 
 
 class Circulant(Pass):
@@ -50,17 +49,18 @@ class Circulant(Pass):
         except ValidationError:
             raise ValueError("Give a whole number of at least 2, or full") from None
 
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        """For each layer, why the pass cannot take it, or None."""
+        layers = find_layers(model)
+        return dict.fromkeys(layer.name for layer in layers) | find_targets(layers)[1]
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
         layers, untouched = context.layers(model)
-        targets = []
-        for readers in by_weight(layers):
-            if reason := refusal(readers):
-                untouched |= dict.fromkeys((layer.name for layer in readers), reason)
-            else:
-                targets.append(Target(readers))
+        targets, refused = find_targets(layers)
         stated = self.block is not None or self.form != "auto"
         plans, left = choose_blocks(model, targets, self.block, stated, context.budget is not None)
-        outcome = Outcome(model, untouched=untouched | left)
+        outcome = Outcome(model, untouched=untouched | refused | left)
         if plans:
             self._build(outcome, plans, self._forms(model, plans, context), context)
         return outcome
@@ -103,18 +103,6 @@ class Circulant(Pass):
                 )
                 why = self.form != "dense" and target.only_dense(layer)
                 outcome.changed[layer.name] = f"{line} ({why})" if why else line
-            found = plan.exact or _fit(rewriter.editor, target, plan.block, walk)
+            found = plan.exact or target.fit(rewriter.editor, plan.block, walk)
             rewriter.rewrite(target, found, forms)
         remove_unused(model)
-
-
-def _fit(editor: Editor, target: Target, block: int, walk: Walk | None) -> BlockCirculant:
-    """With data, the least error in the layer's output. Its bias then takes up the mean."""
-    layer = target.layer
-    fits = walk is not None and can_fit(layer, editor.model) and block <= MAX_FAN_IN
-    moments = walk.moments(layer) if walk is not None and fits else None
-    if moments is None:
-        return nearest(target.matrix(), block)
-    found = nearest_in_output(moments.refit(), block, moments.damped())
-    layer.set_bias(editor, moments.bias(found.matrix()))
-    return found

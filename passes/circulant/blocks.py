@@ -48,7 +48,8 @@ def choose_blocks(
     only_exact &= any(e and gains(t, e.size) for t, e in zip(targets, exact, strict=True))
     feeding = set(ancestors(layer.input for layer in find_layers(model)))
     total = sum(target.layer.layout.size for target in targets)
-    plans, left = [], {}
+    plans = []
+    left: dict[str, str] = {}
     for target, found in zip(targets, exact, strict=True):
         _, inputs, outputs = target.shape
         side = max(inputs, outputs) if block == "full" else block or DEFAULT_BLOCK

@@ -53,10 +53,11 @@ class Emitter:
     def modulo(self, x: ir.Value, divisor: int) -> ir.Value:
         return self("Mod", x, np.array(divisor, np.int32))
 
-    def differences(self, size: int) -> ir.Value:
+    def differences(self, rows: int, columns: int) -> ir.Value:
         """``b - a`` at ``[a, b]``."""
-        places = self.count(0, size)
-        return self("Sub", places, self.reshape(places, size, 1))
+        across = self.count(0, columns)
+        down = across if rows == columns else self.count(0, rows)
+        return self("Sub", across, self.reshape(down, rows, 1))
 
     def lags(self, shifts: ir.Value, block: int, length: int) -> ir.Value:
         """The entries of a vector that a circulant of side ``length`` holds at these shifts.

@@ -120,11 +120,11 @@ def _expand(
     name: str,
 ) -> ir.Value:
     """The weight as its readers have always had it."""
-    groups, p, q, block = found.vectors.shape
-    blocks = emit("Gather", vectors, emit.differences(block), name=name)
-    whole = emit.reshape(emit("Transpose", blocks, perm=(3, 1, 2, 0)), groups, q * block, -1)
-    whole = emit.resize(whole, 1, 3, q * block, found.outputs)
-    whole = emit.resize(whole, 2, 3, p * block, found.inputs)
+    (groups, p, q, _), (rows, columns) = found.vectors.shape, found.corner
+    blocks = emit("Gather", vectors, emit.differences(rows, columns), name=name)
+    whole = emit.reshape(emit("Transpose", blocks, perm=(3, 1, 2, 0)), groups, q * columns, -1)
+    whole = emit.resize(whole, 1, 3, q * columns, found.outputs)
+    whole = emit.resize(whole, 2, 3, p * rows, found.inputs)
     if gains is not None:
         whole = emit("Mul", whole, emit.reshape(gains, groups, -1, 1))
     whole = emit.reshape(whole, *(target.layer.layout.shape[axis] for axis in target.axes))

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Array
 from onnxshrink.graph import fake
-from onnxshrink.graph.edit import content, is_constant, is_op
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.solve.circulant import BlockCirculant, find_exact
+from onnxshrink.graph.edit import Editor, content, is_constant
+from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.recurrent import GATES, affine, is_recurrent
+from onnxshrink.runtime.walk import MAX_FAN_IN, Walk, can_fit
+from onnxshrink.solve.circulant import BlockCirculant, find_exact, nearest, nearest_in_output
 
-_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 #: What rounding may have left of an exact structure, against the largest weight of a column.
 _NOISE = {ir.DataType.FLOAT16: 2e-3, ir.DataType.BFLOAT16: 2e-2}
 _FLOAT_NOISE = 1e-5
@@ -30,12 +31,19 @@ class Form(StrEnum):
 OPSETS = {Form.DENSE: 11, Form.MATMUL: 14, Form.DFT: 17}
 
 
-def _is_recurrent(layer: Layer) -> bool:
-    return is_op(layer.node, *_GATES)
+def find_targets(layers: list[Layer]) -> tuple[list[Target], dict[str, str]]:
+    """The weights that can be circulant, and for each other layer why not."""
+    targets = []
+    reasons: dict[str, str] = {}
+    for readers in by_weight(layers):
+        if reason := _refusal(readers):
+            reasons |= dict.fromkeys((layer.name for layer in readers), reason)
+        else:
+            targets.append(Target(readers))
+    return targets, reasons
 
 
-def refusal(readers: list[Layer]) -> str | None:
-    """Why the weight that these layers read cannot be circulant."""
+def _refusal(readers: list[Layer]) -> str | None:
     first = readers[0]
     if fake.grid_of(first.weight):
         return "already on a grid"
@@ -46,7 +54,7 @@ def refusal(readers: list[Layer]) -> str | None:
             layer.layout.shape[a] > 1 for a in layer.layout.axes[1:-1]
         ):
             return "not pointwise"
-        if layer.kind is Kind.OTHER and not _is_recurrent(layer):
+        if layer.kind is Kind.OTHER and not is_recurrent(layer):
             return "of a kind that has no circulant form"
     if len(readers) == 1 and first.shared:
         return "weight also read by something that is no layer"
@@ -67,15 +75,15 @@ class Target:
     def axes(self) -> tuple[int, ...]:
         """The order of the stored axes in which the weight is ``(groups, outputs, inputs)``."""
         axes = self.layer.layout.axes
-        return (axes[1], axes[0], axes[2]) if _is_recurrent(self.layer) else axes
+        return (axes[1], axes[0], axes[2]) if is_recurrent(self.layer) else axes
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Groups, inputs and outputs. Each gate of each direction is a group."""
         layout = self.layer.layout
         groups, inputs = layout.groups, layout.shape[self.axes[-1]]
-        if _is_recurrent(self.layer):
-            groups = layout.shape[self.axes[0]] * _GATES[self.layer.node.op_type]
+        if is_recurrent(self.layer):
+            groups = layout.shape[self.axes[0]] * GATES[self.layer.node.op_type]
         return groups, inputs, layout.size // (groups * inputs)
 
     def size(self, block: int) -> int:
@@ -93,12 +101,28 @@ class Target:
         stored = ir.DataType.from_numpy(content(self.layer.weight).dtype)
         return find_exact(self.matrix(), _NOISE.get(stored, _FLOAT_NOISE))
 
+    def fit(self, editor: Editor, block: int, walk: Walk | None) -> BlockCirculant:
+        """With data, the least error in the layer's output. Its bias then takes up the mean."""
+        layer = affine(self.layer)
+        fits = can_fit(layer, editor.model) and block <= MAX_FAN_IN
+        moments = walk.moments(layer) if walk is not None and fits else None
+        if moments is None:
+            return nearest(self.matrix(), block)
+        # The gates of one direction stand side by side in its moments.
+        (groups, inputs, outputs), sources = self.shape, len(moments.weight)
+        wanted = moments.refit().reshape(sources, inputs, -1, outputs).swapaxes(1, 2)
+        covariance = moments.damped().repeat(groups // sources, axis=0)
+        found = nearest_in_output(wanted.reshape(self.shape), block, covariance)
+        reached = found.matrix().reshape(wanted.shape).swapaxes(1, 2)
+        layer.set_bias(editor, moments.bias(reached.reshape(moments.weight.shape)))
+        return found
+
     def only_dense(self, layer: Layer) -> str | None:
         """Why a reader needs the whole matrix."""
         attributes = layer.node.attributes
         strided = max(attributes.get_ints("strides", [1])) > 1
         same = "SAME" in attributes.get_string("auto_pad", "")
-        if _is_recurrent(layer):
+        if is_recurrent(layer):
             return "recurrent"
         if layer.layout.groups > 1:
             return "grouped"

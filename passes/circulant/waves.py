@@ -95,7 +95,7 @@ def spectra(
         found = emit("Einsum", vectors, forward, equation="spq,ws->wpq", name=name)
     else:
         starts = emit.reshape(emit.count(0, split.length, stride), size, 1, 1)
-        lags = emit.lags(emit("Add", starts, emit.differences(stride)), block, split.length)
+        lags = emit.lags(emit("Add", starts, emit.differences(stride, stride)), block, split.length)
         parts = emit("Gather", vectors, lags, name=name)
         found = emit("Einsum", parts, forward, equation="sabpq,ws->wpaqb")
         found = emit.reshape(found, -1, p * stride, q * stride)
