@@ -55,9 +55,17 @@ class Ladder(Generic[T]):
         harms = (max(new.damage - old.damage, 0) for _, old, new, _ in steps)
         self.damages = list(itertools.accumulate(harms, initial=0.0))
         self.top = len(steps)
+        self._choices = choices
 
     def plan(self, rung: int) -> Plan[T]:
         return self._start | dict(self._moves[:rung])
+
+    def damage(self, plan: Plan[T]) -> float:
+        """Of any plan that is made of the ladder's choices."""
+        return sum(
+            next(c.damage for c in offered if c.setting == plan[name]) - offered[0].damage
+            for name, offered in self._choices.items()
+        )
 
     def rung_costing(self, cost: float) -> int | None:
         """The gentlest rung that costs no more than this."""

@@ -12,16 +12,17 @@ import onnx_ir as ir
 from onnxshrink import pipeline
 from onnxshrink.contract import Pass
 from onnxshrink.data.sources import DataSource
-from onnxshrink.errors import BudgetError
+from onnxshrink.errors import BudgetError, UsageError
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
 from onnxshrink.job import Job, prepare_job
 from onnxshrink.manager import run_pipeline
 from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
+from onnxshrink.recipes import load_recipe
 from onnxshrink.result import Result
 from onnxshrink.runtime.session import RunError
 from onnxshrink.settings import Settings
-from onnxshrink.summary import advice, summarize
+from onnxshrink.summary import advice, missed_targets, summarize
 
 
 def optimize(
@@ -41,7 +42,7 @@ def optimize(
     seed: int = 0,
     device: str = "cpu",
     target_size: int | str | None = None,
-    target_speedup: float | None = None,
+    target_speedup: float | str | None = None,
     recipe: str | os.PathLike[str] | None = None,
     progress: Track = silent,
 ) -> Result:
@@ -52,13 +53,19 @@ def optimize(
 
     Raises:
         InputError: The model, the data or the request is at fault.
-        BudgetError: The result lost more than ``max_drop``. The error holds it as ``result``.
+        BudgetError: The result lost more than ``max_drop``, or missed a target. The error holds it
+            as ``result``.
     """
     start = time.perf_counter()
-    steps = pipeline.build_pipeline(pipeline.DEFAULT if passes is None else passes)
+    if recipe is not None and passes is not None:
+        raise UsageError("A recipe names its own passes. Give either --recipe or --passes.")
+    if target_size is not None and target_speedup is not None:
+        raise UsageError("Give either --target-size or --target-speedup.")
+    spec = load_recipe(recipe) if recipe is not None else passes
+    steps = pipeline.build_pipeline(pipeline.DEFAULT if spec is None else spec)
     settings = Settings(
         max_drop=max_drop,
-        goal=goal,
+        goal="size" if target_size is not None else "speed" if target_speedup is not None else goal,
         time_limit=time_limit,
         input_shapes=input_shapes or {},
         exclude=exclude,
@@ -66,7 +73,13 @@ def optimize(
         threads=threads,
         seed=seed,
         device=device,
+        target_size=target_size,
+        target_speedup=target_speedup,
     )
+    if settings.targeted and not any(step.takes_targets for step in steps):
+        raise UsageError(
+            "Only auto aims at a target. Leave out --passes and --recipe, or the target."
+        )
     for step in steps:
         step.check_setup(settings)
     original = load_model(model)
@@ -84,7 +97,7 @@ def conclude(
     except RunError:
         job.blame_data()
         raise
-    result = Result(verdict.run.lowered, summarize(job, verdict, size, start))
-    if not result.report.quality.passed:
+    result = Result(verdict.run.lowered, summarize(job, verdict, size, start), verdict.run.steps)
+    if not result.report.quality.passed or missed_targets(result.report):
         raise BudgetError(advice(job, steps, result.report), result)
     return result

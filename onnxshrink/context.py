@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
@@ -18,6 +19,7 @@ from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.graph.lowering import lower
 from onnxshrink.job import Job
+from onnxshrink.metrics.base import Score
 from onnxshrink.runtime.sensitivity import MAX_PROBES, sensitivities
 from onnxshrink.runtime.shapes import observe_shapes
 
@@ -58,9 +60,17 @@ class Context:
     keep_kernels: bool = False
     #: Whether the pass has let the budget decide anything.
     steered: bool = False
+    #: Whether to allow for the errors of an estimate, where a search will use all of the budget.
+    wary: bool = False
     #: The sensitivities that the pass has asked for, which go into the report.
     probed: dict[str, float] = field(default_factory=dict)
     _spent: float | None = None
+    _scores: WeakKeyDictionary[ir.Model, Score] = field(default_factory=WeakKeyDictionary)
+
+    def share(self, share: float) -> Context:
+        """A context for a search of its own, that may do this share of the damage."""
+        budget = self.budget and self.budget * share ** (1 / self.job.metric.power)
+        return replace(self, budget=budget, _spent=None)
 
     def layers(self, model: ir.Model) -> tuple[list[Layer], dict[str, str]]:
         """The layers that a pass may change, and for each other layer why not."""
@@ -91,9 +101,14 @@ class Context:
         return found
 
     def drop(self, model: ir.Model) -> float:
-        """A cautious figure for the drop of a working model, on the samples kept for steering."""
-        lowered = lower(model, self.job.settings.portable, packed=False)
-        return max(self.job.tune.measure(lowered, "Checking quality").cautious, 0.0)
+        """A cautious figure for the drop of a working model, on the samples kept for steering.
+
+        Each model is measured once, so it must not be changed afterwards.
+        """
+        if (score := self._scores.get(model)) is None:
+            lowered = lower(model, self.job.settings.portable, packed=False)
+            score = self._scores[model] = self.job.tune.measure(lowered, "Checking quality")
+        return max(score.cautious + self.wary * score.doubt, 0.0)
 
     def used(self, start: ir.Model, result: ir.Model) -> float:
         """The share of the budget that ``result`` uses, of what was left for it at ``start``."""

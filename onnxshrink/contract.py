@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
@@ -45,6 +45,32 @@ class Outcome:
     frontier: list[Point] = field(default_factory=list)
     plan: Choices | None = None  #: Following this, the pass would do the same without searching.
     steps: list[Pass] | None = None  #: The passes that would, if this one runs others.
+    epochs: float | None = None  #: Of training.
+    fallback: Outcome | None = None  #: A gentler result, in case the gate refuses this one.
+    finished: bool = False  #: Whether the model is to be saved as it is, without lowering.
+
+    def then(self, step: Pass, later: Outcome) -> Outcome:
+        """This result and that of one more pass, as one."""
+        changed = dict(self.changed)
+        for name, what in later.changed.items():
+            changed[name] = f"{changed[name]}; {what}" if name in changed else what
+        whole = replace(
+            self,
+            changed=changed,
+            untouched={name: why for name, why in later.untouched.items() if name not in changed},
+            notes=[*self.notes, *later.notes],
+            curve=list(self.curve),
+            plan=later.plan,
+            steps=[*(self.steps or ()), *later.repeating(step)],
+        )
+        whole.absorb(later)
+        return whole
+
+    def repeating(self, step: Pass) -> list[Pass]:
+        """The passes that give this result of ``step`` again."""
+        if self.steps is not None:
+            return self.steps
+        return [] if self.plan == {} else [step.following(self.plan)]
 
     def absorb(self, training: Outcome) -> None:
         """Go on from the result of a spell of training."""
@@ -68,6 +94,8 @@ class Pass(BaseModel):
     needs_training: ClassVar[bool] = False
     #: Whether the pass can follow a plan.
     plans: ClassVar[bool] = False
+    #: Whether the pass aims at a target size or speed-up, if one is given.
+    takes_targets: ClassVar[bool] = False
 
     _plan: Choices | None = PrivateAttr(None)
 
@@ -111,6 +139,12 @@ class Pass(BaseModel):
                 f"The recipe's {self.name} names {strays[0]!r}, which is not in this model or may "
                 "not be changed. Use a model that was exported in the same way, or delete the line."
             )
+
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        """For ``inspect``: why the pass cannot take each layer, or None. A grid takes any."""
+        layers = context.layers(model)[0] if cls.stage is Stage.GRID else []
+        return dict.fromkeys(layer.name for layer in layers)
 
     def check_setup(self, settings: Settings) -> None:
         """Raise an ``InputError`` if the pass cannot run here. Called before any work."""

@@ -19,8 +19,9 @@ from onnxshrink.data.synthetic import STYLES, Style, check_shapes, synthetic_sam
 from onnxshrink.errors import DataError, ModelError, UsageError
 from onnxshrink.gate import Gate
 from onnxshrink.graph import cost
+from onnxshrink.graph.recurrent import put_steps_first
 from onnxshrink.metrics.base import Metric, Pair
-from onnxshrink.metrics.choose import choose_metric
+from onnxshrink.metrics.choose import NAMES, choose_metric
 from onnxshrink.metrics.custom import Custom, ScoreFunction
 from onnxshrink.metrics.top1 import Top1
 from onnxshrink.progress import Track
@@ -100,14 +101,16 @@ def prepare_job(
 ) -> Job:
     """Check the model and the data against each other, and share out the samples."""
     deadline = time.monotonic() + settings.time_limit
+    put_steps_first(model)
     try:
         session = Session(model, as_written=True)
     except RunError as error:
         raise ModelError(f"onnxruntime cannot load the model: {error} Export it again.") from error
     inputs = inputs_of(model)
     check_shapes(inputs, settings.input_shapes)
+    whole = metric not in NAMES  # A user's score may relate the rows of a feed to each other.
     given, held = (
-        None if source is None else try_out(load_samples(source, inputs), session)
+        None if source is None else try_out(load_samples(source, inputs), session, whole)
         for source in (data, eval_data)
     )
     real = held or given

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import onnx_ir as ir
 
 from onnxshrink.context import Context, matches
-from onnxshrink.contract import Pass, Stage
+from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.errors import UsageError
 from onnxshrink.graph import cost
 from onnxshrink.graph.interface import restore_interface
@@ -39,6 +41,8 @@ class Run:
     lowered: ir.Model
     multiplies: int
     records: list[PassRecord] = field(default_factory=list)
+    steps: list[Pass] = field(default_factory=list)  #: They give this model without a search.
+    fallback: Callable[[], Run] | None = None  #: A gentler result of the last pass.
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) 
     # Without a grid there are no kernels to give up, and training again would gain nothing.
     stages = {step.stage for step in passes}
     redoable = Stage.GRID in stages or stages == {Stage.LOSSLESS, Stage.STRUCTURE}
+    redoable &= not any(step.takes_targets or step.plan for step in passes)  # Chosen already.
     if redoable and _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
         plain_notes = [
             f"The first result was {latency[1] / latency[0]:.2f}x as slow as the original here, "
@@ -100,6 +105,10 @@ def _within_budget(
             before, run = run, _apply(job, run, passes[index], context)
             restart = restart or (before if context.steered else None)
         score = job.judge.measure(run.lowered, "Judging the result")
+        while job.limit is not None and score.drop > job.limit and run.fallback is not None:
+            notes.append(_second_try(score))
+            run = run.fallback()
+            score = job.judge.measure(run.lowered, "Judging the result")
         if job.limit is None or limit is None or score.drop <= job.limit:
             return run, score
         if restart is None or retries == _RETRIES or context.out_of_time():
@@ -107,12 +116,16 @@ def _within_budget(
         believed = context.drop(run.model)
         if believed > job.limit:  # The searches saw this coming, and could do no better.
             return run, score
-        notes.append(
-            f"A bolder result lost {score.drop:.2f} on the held-out samples and was redone, so "
-            "those samples have had a say in this one."
-        )
+        notes.append(_second_try(score))
         run, retries = restart, retries + 1
         limit = min(limit, believed) * min(0.6, max(job.limit / score.drop, 0.2))
+
+
+def _second_try(score: Score) -> str:
+    return (
+        f"A bolder result lost {score.drop:.2f} on the held-out samples and was redone, so "
+        "those samples have had a say in this one."
+    )
 
 
 def _budget(limit: float | None, later: list[Pass]) -> float | None:
@@ -126,11 +139,18 @@ def _apply(job: Job, run: Run, step: Pass, context: Context) -> Run:
     logger.info("Running %s", step.spec())
     start = time.perf_counter()
     outcome = step.run(run.model.clone(), context)
-    seconds = time.perf_counter() - start
-    lowered = lower(outcome.model, job.settings.portable)
+    return _after(job, run, step, outcome, time.perf_counter() - start, context.probed)
+
+
+def _after(
+    job: Job, run: Run, step: Pass, outcome: Outcome, seconds: float, probed: dict[str, float]
+) -> Run:
+    lowered = (
+        outcome.model.clone() if outcome.finished else lower(outcome.model, job.settings.portable)
+    )
     restore_interface(lowered, job.original)
     multiplies = run.multiplies
-    reshaped = step.stage is Stage.STRUCTURE and outcome.changed
+    reshaped = (step.stage is Stage.STRUCTURE and outcome.changed) or outcome.steps is not None
     if not run.records or step.stage is Stage.LOSSLESS or reshaped:
         multiplies = cost.multiplies(outcome.model, observe_shapes(outcome.model, job.feed))
     record = PassRecord(
@@ -141,11 +161,15 @@ def _apply(job: Job, run: Run, step: Pass, context: Context) -> Run:
         changed=outcome.changed,
         untouched=outcome.untouched,
         notes=outcome.notes,
-        sensitivity=context.probed,
+        sensitivity=probed,
         curve=outcome.curve,
         frontier=outcome.frontier,
     )
-    return Run(outcome.model, lowered, multiplies, [*run.records, record])
+    steps = [*run.steps, *outcome.repeating(step)]
+    fallback = outcome.fallback and partial(
+        _after, job, run, step, outcome.fallback, seconds, probed
+    )
+    return Run(outcome.model, lowered, multiplies, [*run.records, record], steps, fallback)
 
 
 def _check_exclusions(job: Job, model: ir.Model) -> None:

@@ -13,7 +13,7 @@ from onnxshrink.errors import UsageError
 PassSpec: TypeAlias = str | Pass | Iterable[str | Pass]
 
 GROUP = "onnxshrink.passes"
-DEFAULT = "svd,quant"
+DEFAULT = "auto"
 _FIRST = "clean"
 
 

@@ -9,15 +9,17 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from onnxshrink.contract import Pass
 from onnxshrink.graph.io import save_model, to_proto
+from onnxshrink.recipes import save_recipe
 from onnxshrink.report.record import Report
 
 
 class Result:
     """The compressed model, and what was measured on it."""
 
-    def __init__(self, model: ir.Model, report: Report) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, report: Report, steps: list[Pass]) -> None:
+        self._model, self._steps = model, steps
         self.report = report
 
     @cached_property
@@ -27,3 +29,7 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model atomically. Past 2 GB its weights go to ``PATH.data``."""
         save_model(self._model, Path(path))
+
+    def save_recipe(self, path: str | os.PathLike[str]) -> None:
+        """Write what the passes chose as TOML, which ``optimize(recipe=path)`` replays."""
+        save_recipe(self._steps, path)

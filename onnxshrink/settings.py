@@ -8,11 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     ValidationError,
 )
 
@@ -27,6 +30,19 @@ def _seconds(value: Any) -> Any:
     if match is None:
         raise ValueError("Write a time as 90s, 15m or 2h")
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def _bytes(value: Any) -> Any:
+    try:
+        return (
+            int(TypeAdapter(ByteSize).validate_python(value)) if isinstance(value, str) else value
+        )
+    except ValidationError:
+        raise ValueError("Write a size as 800KB, 10MB or 1.5GiB") from None
+
+
+def _factor(value: Any) -> Any:
+    return value.strip().lower().removesuffix("x") if isinstance(value, str) else value
 
 
 #: Seconds, or text such as ``15m``.
@@ -47,6 +63,12 @@ class Settings(BaseModel):
     threads: PositiveInt
     seed: NonNegativeInt
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
+    target_size: Annotated[PositiveInt | None, BeforeValidator(_bytes)] = None
+    target_speedup: Annotated[PositiveFloat | None, BeforeValidator(_factor)] = None
+
+    @property
+    def targeted(self) -> bool:
+        return self.target_size is not None or self.target_speedup is not None
 
     def __init__(self, **settings: Any) -> None:
         try:

@@ -30,7 +30,7 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
         integer_layers=after.integer_kernels,
         input_shapes=input_shapes(job),
         passes=run.records,
-        notes=verdict.notes,
+        notes=[*job.judge.samples.notes, *verdict.notes],
         settings=job.settings.model_dump(mode="json"),
         environment=environment(),
         seconds=time.perf_counter() - start,
@@ -62,9 +62,9 @@ def quality_of(job: Job, score: Score) -> Quality:
 
 def advice(job: Job, passes: list[Pass], report: Report) -> str:
     """Why a result was rejected, and what to try."""
-    quality, missed = report.quality, _missed_targets(report)
+    quality, missed = report.quality, missed_targets(report)
     faults = [] if quality.passed else [wording.missed_budget(quality)]
-    if any(each.name == "auto" for each in passes):
+    if any(each.takes_targets for each in passes):
         wanted = "that reaches the target within the budget" if missed else "within the budget"
         faults.insert(0, f"The search found no model {wanted}.")
         remedies = _search_remedies(job, report)
@@ -76,7 +76,7 @@ def advice(job: Job, passes: list[Pass], report: Report) -> str:
     return f"{' '.join([*faults, *missed])} {lead}: {'; '.join(remedies)}."
 
 
-def _missed_targets(report: Report) -> list[str]:
+def missed_targets(report: Report) -> list[str]:
     size, speedup = map(report.settings.get, _TARGETS)
     reached = report.before.latency_ms / report.after.latency_ms
     missed = []

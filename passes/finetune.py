@@ -27,9 +27,9 @@ class Finetune(Pass, Recipe):
     def check_setup(self, settings: Settings) -> None:
         require_torch(self.name)
         from onnxshrink.train.checkpoint import read_checkpoint
-        from onnxshrink.train.team import find_device
+        from onnxshrink.train.team import find_device, join
 
-        find_device(settings.device)
+        join(find_device(settings.device))  # Now, so that earlier passes can agree on timings.
         if self.checkpoint is not None:
             check_writable(self.checkpoint)
             read_checkpoint(self.checkpoint)

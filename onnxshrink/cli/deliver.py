@@ -24,6 +24,7 @@ def deliver(
     report: Path | None,
     models: list[Path],
     inputs: list[Path | None],
+    recipe: Path | None = None,
 ) -> None:
     """Do the work, then write and show the result; or, past the budget, its rejected sibling."""
     from onnxshrink.files import check_writable
@@ -36,9 +37,12 @@ def deliver(
     rejected = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
     if rejected.resolve() in (model.resolve() for model in models):  # Only ``out`` may replace one.
         raise UsageError(f"A rejected result would overwrite {rejected}. Pick another output name.")
-    for path in filter(None, (out, report)):
+    for path in filter(None, (out, report, recipe)):
         check_writable(path)
-        if path.resolve() in taken:
+        replaces_model = path is not out and path.resolve() in map(
+            Path.resolve, [*models, rejected]
+        )
+        if path.resolve() in taken or replaces_model:
             raise UsageError(f"{path} is in use, and would be overwritten. Pick another name.")
         taken.append(path.resolve())
     if report is not None:
@@ -54,6 +58,8 @@ def deliver(
     if report is not None:
         result.report.save(report)
     result.save(out)
+    if recipe is not None:
+        result.save_recipe(recipe)
     terminal.show_report(result.report, out)
     if rejection is not None:
         terminal.show_error(f"{rejection} The rejected model is {out}.")

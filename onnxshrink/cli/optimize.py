@@ -42,10 +42,11 @@ def optimize(
     target_size: Annotated[
         str | None, option("Stop at this file size, such as 10MB.", "SIZE")
     ] = None,
-    target_speedup: Annotated[float | None, option("Stop at this speed-up.", "X")] = None,
+    target_speedup: Annotated[str | None, option("Stop at this speed-up.", "X")] = None,
     recipe: Annotated[
         Path | None, option("Replay a saved plan, without searching.", "FILE")
     ] = None,
+    save_recipe: Annotated[Path | None, option("Save the chosen plan as TOML.", "FILE")] = None,
     time_limit: TimeLimit = "15m",
     input_shape: Annotated[
         list[str] | None, option("The shape to time at. Repeat per input.", "[NAME:]1,3,224,224")
@@ -83,4 +84,5 @@ def optimize(
         report,
         [model],
         [*files_of(data, eval_data), recipe],
+        save_recipe,
     )

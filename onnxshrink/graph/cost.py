@@ -12,12 +12,16 @@ import math
 import onnx_ir as ir
 
 from onnxshrink.arrays import Shapes
-from onnxshrink.graph.edit import is_constant, is_op, name_of, required
+from onnxshrink.graph.edit import CONTRIB, is_constant, is_op, name_of, required
 from onnxshrink.graph.layers import Kind, Layer, layers_of
 
 INTEGER_KERNELS = (
     *("QLinearConv", "ConvInteger", "QGemm", "QLinearMatMul", "MatMulInteger", "MatMulNBits"),
     *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention", "DynamicQuantizeLSTM"),
+)
+FUSED_PRODUCTS = (
+    *("FusedMatMul", "FusedGemm", "QGemm", "MatMulNBits", "MatMulBnb4"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
 )
 #: Channel counts at which both the float and the integer kernels run at full speed.
 ALIGNMENT = 16
@@ -40,23 +44,31 @@ def elements(value: ir.Value, shapes: Shapes) -> int:
 
 def multiplies(model: ir.Model, shapes: Shapes) -> int:
     """Multiply-adds of the products, convolutions and recurrent layers in the main graph."""
-    return sum(_node_multiplies(node, shapes) for node in model.graph)
+    return sum(node_multiplies(node, shapes) for node in model.graph)
 
 
-def _node_multiplies(node: ir.Node, shapes: Shapes) -> int:
+def node_multiplies(node: ir.Node, shapes: Shapes) -> int:
+    """Of a standard operator, or of one of onnxruntime's own."""
+
     def shape(index: int) -> tuple[int, ...]:
         return shapes.get(name_of(required(node, index)), (0, 0))
 
-    if is_op(node, "MatMul", "MatMulInteger", "QLinearMatMul", "Gemm"):
-        summed = shape(0)[0 if node.attributes.get_int("transA", 0) else -1]
+    def is_any(*op_types: str) -> bool:
+        return node.domain in ("", CONTRIB) and node.op_type in op_types
+
+    if is_any("MatMul", "MatMulInteger", "QLinearMatMul", "Gemm", *FUSED_PRODUCTS):
+        summed = shape(0)[-2 if node.attributes.get_int("transA", 0) else -1]
         return elements(node.outputs[0], shapes) * summed
-    if is_op(node, "Conv", "ConvInteger", "QLinearConv"):
+    if is_any("Conv", "ConvInteger", "QLinearConv", "FusedConv"):
         weight = shape(3 if node.op_type == "QLinearConv" else 1)
         return elements(node.outputs[0], shapes) * math.prod(weight[1:])
-    if is_op(node, "ConvTranspose"):
+    if is_any("ConvTranspose"):
         return math.prod(shape(0)) * math.prod(shape(1)[1:])
-    if is_op(node, "LSTM", "GRU", "RNN"):
+    if is_any("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"):
         return math.prod(shape(0)[:2]) * (math.prod(shape(1)) + math.prod(shape(2)))
+    if node.domain == CONTRIB and is_any("Attention", "QAttention"):
+        attending = 2 * elements(node.outputs[0], shapes) * shape(0)[1]
+        return math.prod(shape(0)[:2]) * math.prod(shape(1)) + attending
     return 0
 
 
@@ -81,6 +93,8 @@ def weighted_products(model: ir.Model) -> int:
 
 def positions(layer: Layer, shapes: Shapes) -> int:
     """How many times a layer applies its matrix in one run; 1 if its output was not seen."""
+    if is_op(layer.node, "LSTM", "GRU", "RNN"):
+        return max(math.prod(shapes.get(name_of(layer.input), ())[:2]), 1)
     width = layer.layout.fan_in if layer.kind is Kind.EMBEDDING else layer.layout.channels
     return max(elements(layer.output, shapes) // width, 1)
 

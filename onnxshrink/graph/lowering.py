@@ -40,11 +40,12 @@ def lower(model: ir.Model, portable: bool = False, packed: bool = True) -> ir.Mo
         for weight in list(graph.initializers.values())
         if (gridded := fake.grid_of(weight))
     }
+    _shield(editor, {layer.node for layer in layers if fake.is_integer(layer)})
     for layer in layers:
         weight, kernel = stored.get(layer.weight), fake.kernel_of(layer)
         if weight is None or (portable and kernel in (Kernel.BLOCKS, Kernel.LSTM)):
-            _shield(editor, layer)
-        elif kernel is Kernel.LSTM:
+            continue
+        if kernel is Kernel.LSTM:
             if layer.slot == 1:
                 _integer_lstm(editor, [stored[x.weight] for x in layers_of(layer.node)], layer.node)
         elif kernel is Kernel.BLOCKS:
@@ -55,8 +56,6 @@ def lower(model: ir.Model, portable: bool = False, packed: bool = True) -> ir.Mo
             _integer_layer(editor, layer, weight, portable)
         elif layer.kind is Kind.EMBEDDING:
             _lookup(editor, layer, weight)
-        else:
-            _shield(editor, layer)
     _shield_pools(editor)
     steer_fusions(model)
     remove_unused(model)
@@ -77,15 +76,16 @@ def _lookup(editor: Editor, layer: Layer, weight: Stored) -> None:
         editor.replace(layer.output, weight.decode(layer.node, layer.dtype, layer.input))
 
 
-def _shield(editor: Editor, layer: Layer) -> None:
-    """Keep a float layer in float. Behind a DequantizeLinear, onnxruntime would requantize it."""
-    if not is_op(layer.node, "Conv", "ConvTranspose", "Gemm") or layer.slot != 1:
-        return
-    producer = layer.input.producer()
-    while producer is not None and is_op(producer, *_MOVERS):
-        producer = required(producer, 0).producer()
-    if fake.is_simulated(producer):
-        layer.node.replace_input_with(0, editor.op(layer.node, "Sum", layer.input))
+def _shield(editor: Editor, integer: set[ir.Node]) -> None:
+    """Keep float layers in float. Behind a DequantizeLinear, onnxruntime would requantize them."""
+    for node in list(editor.model.graph):
+        if node in integer or not is_op(node, "Conv", "ConvTranspose", "Gemm"):
+            continue
+        producer = required(node, 0).producer()
+        while producer is not None and is_op(producer, *_MOVERS):
+            producer = required(producer, 0).producer()
+        if fake.is_simulated(producer):
+            node.replace_input_with(0, editor.op(node, "Sum", required(node, 0)))
 
 
 def is_dilated_average(node: ir.Node) -> bool:

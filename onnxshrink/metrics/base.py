@@ -26,13 +26,21 @@ class Pair(NamedTuple):
     def tensors(self) -> Iterator[tuple[str, Array, Array]]:
         """Each output as arrays. Sequences are laid flat."""
         for name, expected in self.expected.items():
-            yield name, _as_array(expected), _as_array(self.actual[name])
+            yield name, as_array(expected), as_array(self.actual[name])
 
 
-def _as_array(output: Any) -> Array:
+def as_array(output: Any) -> Array:
+    """A sequence of maps, as ZipMap gives it, has a row for each map and a column for each key."""
     if isinstance(output, np.ndarray):
         return output
-    return np.concatenate([np.ravel(item) for item in output]) if output else np.zeros(0)
+    if isinstance(output, dict):
+        return np.array([output[key] for key in sorted(output)])
+    if not output:
+        return np.zeros(0)
+    items = [as_array(item) for item in output]
+    if isinstance(output[0], dict) and len({item.shape for item in items}) == 1:
+        return np.stack(items)
+    return np.concatenate([item.ravel() for item in items])
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,8 @@ class Score:
     agreement: float | None = None  #: Per cent of top-1 answers that stay the same.
     #: A steadier figure to steer by, where the metric has one.
     guide: float | None = None
+    #: By how much an estimate may be too low, even on endless samples.
+    doubt: float = 0.0
 
     @property
     def cautious(self) -> float:

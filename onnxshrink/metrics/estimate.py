@@ -24,6 +24,7 @@ _RIVALS = 8
 _NEIGHBOURS = 8  # On each side.
 _DRAWS = 1 << 15
 _LARGEST = 1e4
+_SURER = 2.0  # On the logits.
 
 
 def margins(old: Array, new: Array) -> tuple[Array, Array]:
@@ -41,7 +42,6 @@ def margins(old: Array, new: Array) -> tuple[Array, Array]:
 
 def estimate_loss(before: Array, after: Array) -> tuple[float, float]:
     """The points lost, and the standard error from sampling, for the results of :func:`margins`."""
-    before, after = (a.astype(np.float64).clip(-_LARGEST, _LARGEST) for a in (before, after))
 
     def loss(rows: Sequence[int]) -> float:
         return _loss(before[list(rows)], after[list(rows)])
@@ -49,7 +49,16 @@ def estimate_loss(before: Array, after: Array) -> tuple[float, float]:
     return _loss(before, after), jackknife(len(before), loss)
 
 
-def _loss(before: Array, after: Array) -> float:
+def doubt(before: Array, after: Array) -> float:
+    """How much more is lost if the original is right more often than its probabilities say.
+
+    Label smoothing, mixup and weight decay all make a model modest in that way.
+    """
+    return max(_loss(before, after, _SURER) - _loss(before, after), 0.0)
+
+
+def _loss(before: Array, after: Array, sureness: float = 1.0) -> float:
+    before, after = (a.astype(np.float64).clip(-_LARGEST, _LARGEST) for a in (before, after))
     order = before[:, 0].argsort()
     before, after, count = before[order], after[order], len(before)
     margin = before[:, 0]
@@ -71,7 +80,7 @@ def _loss(before: Array, after: Array) -> float:
     leads, errors = (np.pad(a, ((0, 0), (1, 0))) for a in (leads, errors))
     if not len(leads):
         return 0.0
-    chances, rows = special.softmax(-leads, axis=1), np.arange(len(leads))
+    chances, rows = special.softmax(-sureness * leads, axis=1), np.arange(len(leads))
     lost = 0.0
     for lender in range(window):
         answers = (leads + errors[first[at_risk] + lender]).argmin(axis=1)

@@ -10,12 +10,14 @@ import numpy as np
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.padding import draw_positions
-from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, standard_error
+from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, as_array, standard_error
 from onnxshrink.metrics.classes import IGNORED, as_logits, class_labels
-from onnxshrink.metrics.estimate import MODEL_ERROR, estimate_loss, margins
+from onnxshrink.metrics.estimate import MODEL_ERROR, doubt, estimate_loss, margins
 
 #: With fewer labels, a single sample moves the count by more than half a point.
 ENOUGH_LABELS = 200
+#: Labels are trusted if the original gets this far from chance towards all right.
+ABOVE_CHANCE = 0.2
 _ROWS_PER_BATCH = 4096
 
 
@@ -30,7 +32,7 @@ class Top1(Metric):
         rng = np.random.default_rng(0)
         parts: list[tuple[Array, ...]] = []
         for batch, expected, actual in pairs:
-            old, new = as_logits(expected[self.output], actual[self.output])
+            old, new = as_logits(as_array(expected[self.output]), as_array(actual[self.output]))
             if old.shape != new.shape or (np.isfinite(old) != np.isfinite(new)).any():
                 return BROKEN
             rows, _ = draw_positions(old.shape, -1, batch.mask, _ROWS_PER_BATCH, rng)
@@ -44,23 +46,40 @@ class Top1(Metric):
             return Score(0.0, 0.0, estimated=True)
         loss, error = estimate_loss(before, after)
         agreement = 100 * float(np.mean(first == second))
-        score = Score(loss, error, estimated=True, agreement=agreement)
+        score = Score(loss, error, estimated=True, agreement=agreement, doubt=doubt(before, after))
         known = labels != IGNORED
         if not known.any():
             return score
-        return _with_labels(score, first[known] == labels[known], second[known] == labels[known])
+        return _with_labels(score, first[known], second[known], labels[known])
 
 
-def _with_labels(estimate: Score, was_right: Array, is_right: Array) -> Score:
+def _near_chance(answers: Array, labels: Array) -> bool:
+    """On wrong labels both models score alike, however much the result has lost."""
+    size = int(max(answers.max(), labels.max())) + 1
+    given, wanted = (np.bincount(a, minlength=size) / len(a) for a in (answers, labels))
+    chance = float(given @ wanted)
+    return bool(np.mean(answers == labels) < chance + ABOVE_CHANCE * (1 - chance))
+
+
+def _with_labels(estimate: Score, first: Array, second: Array, labels: Array) -> Score:
+    was_right, is_right = first == labels, second == labels
     changes = 100 * (was_right.astype(float) - is_right)
     counted = float(changes.mean())
     error = max(standard_error(changes), 100 / len(changes))
     before, after = 100 * float(was_right.mean()), 100 * float(is_right.mean())
     score = replace(estimate, before=before, after=after)
-    if len(changes) < ENOUGH_LABELS and counted - 2 * error <= estimate.drop:
+    doubtful = len(changes) < ENOUGH_LABELS or _near_chance(first, labels)
+    if doubtful and counted - 2 * error <= estimate.drop:
         return score
     # To steer by the count alone would chase its noise: weigh both by their precision.
-    doubt = math.hypot(estimate.uncertainty, MODEL_ERROR * max(estimate.drop, counted - 2 * error))
-    weight = doubt**2 / (doubt**2 + error**2)
+    spread = math.hypot(estimate.uncertainty, MODEL_ERROR * max(estimate.drop, counted - 2 * error))
+    weight = spread**2 / (spread**2 + error**2)
     guide = weight * counted + (1 - weight) * estimate.cautious
-    return replace(score, drop=counted, uncertainty=error, estimated=False, guide=guide)
+    return replace(
+        score,
+        drop=counted,
+        uncertainty=error,
+        estimated=False,
+        guide=guide,
+        doubt=(1 - weight) * score.doubt,
+    )

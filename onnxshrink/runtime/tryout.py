@@ -22,9 +22,12 @@ _SEARCHED = 256  # Samples in which a padded one is looked for.
 _TOLERANCE = 1e-2
 
 
-def try_out(samples: Samples, session: Session) -> Samples:
-    """The samples with batching, a padding mask and trimming, as far as each proves to hold."""
-    samples = with_labels(_with_batches(samples, session), session)
+def try_out(samples: Samples, session: Session, whole: bool = False) -> Samples:
+    """The samples with batching, a padding mask and trimming, as far as each proves to hold.
+
+    With ``whole``, the rows of each feed stay together.
+    """
+    samples = with_labels(_with_batches(samples, session, whole), session)
     for place in range(min(len(samples), _SEARCHED)):
         feed = samples.pick([place]).first.feed
         if names := [name for name in mask_names(feed) if np.ptp(feed[name].astype(np.int8))]:
@@ -51,7 +54,7 @@ def _close(a: Array, b: Array) -> bool:
     return bool(np.allclose(a, b, _TOLERANCE, _TOLERANCE * size, equal_nan=True))
 
 
-def _with_batches(samples: Samples, session: Session) -> Samples:
+def _with_batches(samples: Samples, session: Session, whole: bool) -> Samples:
     """Samples may be joined, or feeds taken apart, if each row gives alone what it gives in all."""
     singles = samples if samples.stackable else taken_apart(samples)
     if singles is None:
@@ -61,8 +64,8 @@ def _with_batches(samples: Samples, session: Session) -> Samples:
     alone = [_outputs(session, batch.feed) or [] for batch in two]
     if joined and all(alone):
         parts = zip(joined, *alone, strict=True)
-        if all(_close(whole, _join(each, whole)) for whole, *each in parts):
-            return singles
+        if all(_close(both, _join(each, both)) for both, *each in parts):
+            return replace(samples, stackable=True) if whole else singles
     return replace(samples, stackable=False)
 
 

@@ -14,7 +14,7 @@ from onnxshrink.graph import fake
 from onnxshrink.graph.edit import is_constant, is_op, other_input, required, sole_reader
 from onnxshrink.graph.layers import Kind, Layer, find_layers
 from onnxshrink.graph.recurrent import Gates, gates_of
-from onnxshrink.graph.rows import layer_rows
+from onnxshrink.graph.rows import channel_rows, layer_rows
 from onnxshrink.runtime.frontier import Frontier
 from onnxshrink.runtime.steps import step_inputs
 from onnxshrink.solve.moments import Moments, gather_moments
@@ -63,6 +63,15 @@ class Walk:
         """
         rows = self._gate_rows(layer, kept) if isinstance(layer, Gates) else self._rows(layer, kept)
         return gather_moments(layer.matrix(), rows)
+
+    def second_moment(self, layer: Layer) -> Array | None:
+        """``XᵀX`` of a dense layer, which is all that a weight with other readers can go by."""
+        draw, (inputs,) = self._drawing(layer), self._current.fetch(layer.input)
+        pairs = zip(inputs, self._current.masks, strict=True)
+        rows = (channel_rows(x, -1, draw(x.shape, mask))[None].astype("f4") for x, mask in pairs)
+        nothing = np.zeros((1, layer.layout.fan_in, 1), np.float32)
+        found = gather_moments(nothing, ((x, x @ nothing) for x in rows if x.size))
+        return found and found.through_origin().covariance
 
     def counts(self, layer: Layer) -> Array:
         """How often each row of an embedding table is looked up, padding left out."""

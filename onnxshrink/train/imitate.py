@@ -61,7 +61,8 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
         if team.from_lead(lambda: context.drop(trained) <= context.drop(model)):
             changed = {layer.name: "trained" for layer in student.layers if student.trains(layer)}
             frozen = {x.name: "a fixed table" for x in student.layers if x.name not in changed}
-            return Outcome(trained, changed, frozen | excluded, notes, history.curve)
+            outcome = Outcome(trained, changed, frozen | excluded, notes, history.curve)
+            return replace(outcome, epochs=plan.epochs)
     notes.append("Training did not help on the held-out samples, so the weights are as they were.")
     return replace(unchanged("training did not help", notes), curve=history.curve)
 

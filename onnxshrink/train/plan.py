@@ -39,6 +39,7 @@ _TIME_SHARE, _LEAST_TIME = 0.8, 0.1
 
 @dataclass(frozen=True)
 class Plan:
+    epochs: float
     steps: int
     batch: int  #: Samples per step and process.
     parts: int  #: Lessons per step and process: several where samples cannot be stacked.
@@ -67,6 +68,7 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effo
         _FEATURES * (few or bool(recipe.blocks)) if recipe.features is None else recipe.features
     )
     return Plan(
+        epochs=epochs,
         steps=math.ceil(epochs * per_epoch),
         batch=batch,
         parts=1 if samples.stackable else batch,

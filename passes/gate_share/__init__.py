@@ -42,6 +42,11 @@ class GateShare(Pass):
         "at load. By default, whichever is faster.",
     )
 
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        weights = by_weight(context.layers(model)[0])
+        return {layer.name: cls()._refusal(readers) for readers in weights for layer in readers}
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
         outcome = Outcome(model.clone())
         layers, outcome.untouched = context.layers(outcome.model)

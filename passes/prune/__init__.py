@@ -39,6 +39,7 @@ class Prune(Pass):
 
     name = "prune"
     stage = Stage.STRUCTURE
+    plans = True
 
     keep: float | None = Field(
         None, gt=0, le=1, description="Keep this share of the channels that can be removed."
@@ -57,15 +58,24 @@ class Prune(Pass):
     branches: bool = Field(True, description="Let whole residual branches go.")
     align: int = Field(cost.ALIGNMENT, gt=0, description="Make widths multiples of this.")
 
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        """A layer can shrink if any group of channels that it writes or reads can."""
+        site = Site.survey(model, context)
+        free = (tap.layer.name for group in site.groups for tap in (*group.writers, *group.readers))
+        return {**site.reasons(""), **dict.fromkeys(free)}
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
         site, blind = Site.survey(model, context), context.job.fit is None
-        searching = self.keep is None and context.budget is not None
+        self.check_plan({group.name for group in site.groups})
+        searching = self.keep is None and self.plan is None and context.budget is not None
         if not site.groups or (blind and searching):
-            return Outcome(model, untouched=site.reasons(_NO_DATA))
+            return Outcome(model, untouched=site.reasons(_NO_DATA), plan={})
         score = self.score
         if score in ("auto", "error"):
             score = "l1" if blind else "error"
-        even = blind or self.scope == "layer"
+        even = blind or self.scope == "layer" or self.plan is not None
+        planned = amounts.planned(site, self.plan or {})
         ranked = rank(site, score, context)
         if searching or not even:
             rankings = calibrate(site, ranked, context)
@@ -73,6 +83,8 @@ class Prune(Pass):
             rankings = {group.name: replace(ranking, fits={}) for group, ranking in ranked}
         refit = score == "error" if self.refit is None else self.refit
         build = partial(rebuild, site, rankings, context, refit)
+        if self.plan is not None:
+            return build(planned)
         keep = None if searching else self.keep or DEFAULT_KEEP
         outcome = (self._evenly if even else self._by_damage)(site, rankings, context, build, keep)
         if blind and (self.score == "error" or self.refit):

@@ -6,6 +6,8 @@ import bisect
 
 from onnxshrink.allocator import Choice, Ladder, Plan
 from onnxshrink.context import Context
+from onnxshrink.contract import Choices
+from onnxshrink.errors import UsageError
 from onnxshrink.graph import cost
 from onnxshrink.graph.channels.groups import Group
 
@@ -58,15 +60,34 @@ def _price(group: Group, site: Site, context: Context) -> float:
     return products + _ELEMENT * group.elements
 
 
+def options(site: Site, align: int, branches: bool) -> dict[str, list[int]]:
+    """For each group, the numbers of units that it may keep. 0 takes its branch away."""
+    ends = site.branch_ends() if branches else {}
+    return {group.name: _counts(group, align) + [0] * (group.name in ends) for group in site.groups}
+
+
+def planned(site: Site, plan: Choices) -> Plan[int]:
+    """A recipe's counts, checked, for all groups."""
+    counts, ends = {}, site.branch_ends()
+    for group in site.groups:
+        count, step = plan.get(group.name, group.size), group.step(1)
+        least = 0 if group.name in ends else step
+        if count != group.size and count not in range(least, group.size, step):
+            raise UsageError(
+                f"prune cannot keep {count!r} units of {group.name!r}, as the recipe says. Give a "
+                f"number from {least} to {group.size}, in steps of {step}."
+            )
+        counts[group.name] = int(count)
+    return counts
+
+
 def ladder(
     site: Site, rankings: Rankings, context: Context, align: int, branches: bool
 ) -> Ladder[int]:
-    ends = site.branch_ends() if branches else {}
-    choices = {}
+    counts, choices = options(site, align, branches), {}
     for group in site.groups:
         each, ranking = _price(group, site, context) / group.size, rankings[group.name]
-        counts = _counts(group, align) + [0] * (group.name in ends)
-        choices[group.name] = [Choice(n, n * each, ranking.damage(n)) for n in counts]
+        choices[group.name] = [Choice(n, n * each, ranking.damage(n)) for n in counts[group.name]]
     return Ladder(choices)
 
 

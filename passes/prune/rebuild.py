@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxshrink.allocator import Plan
 from onnxshrink.arrays import Array
 from onnxshrink.context import Context
-from onnxshrink.contract import Outcome
+from onnxshrink.contract import Choices, Outcome
 from onnxshrink.graph.edit import Editor, name_of, remove_unused
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.graph.recurrent import affine
@@ -44,7 +44,9 @@ def rebuild(
         refitted = _refit(site, original.model, masks, changed, context)
         changed = dict.fromkeys(refitted, "refitted") | changed
     reasons = original.reasons(_KEPT_WHOLE)
-    return Outcome(site.model, changed, {k: why for k, why in reasons.items() if k not in changed})
+    untouched = {name: why for name, why in reasons.items() if name not in changed}
+    cut: Choices = {g.name: plan[g.name] for g in original.groups if plan[g.name] < g.size}
+    return Outcome(site.model, changed, untouched, plan=cut)
 
 
 def _offset(end: Layer, ranking: Ranking) -> Array:

@@ -49,10 +49,12 @@ class Ranking:
 Rankings: TypeAlias = dict[str, Ranking]  #: By the name of the group.
 
 
-def rank(site: Site, score: Score, context: Context) -> Iterator[tuple[Group, Ranking]]:
-    """Each group with its ranking, as soon as that is known."""
+def rank(
+    site: Site, score: Score, context: Context, walk: Walk | None = None
+) -> Iterator[tuple[Group, Ranking]]:
+    """Each group with its ranking, as soon as that is known. A walk may be shared."""
     if score == "error":
-        return _by_error(site, context)
+        return _by_error(site, context, walk)
     return ((group, _by_magnitude(group, score)) for group in site.groups)
 
 
@@ -71,11 +73,11 @@ def _shares(sizes: Array) -> Array:
     return shares
 
 
-def _by_error(site: Site, context: Context) -> Iterator[tuple[Group, Ranking]]:
+def _by_error(site: Site, context: Context, walk: Walk | None) -> Iterator[tuple[Group, Ranking]]:
     """One walk. A group is ranked once its last reader has been seen."""
     job, samples = context.job, context.fit_samples(EFFORT)
     assert samples is not None
-    walk = Walk(site.model, None, samples, job.settings.seed)
+    walk = walk or Walk(site.model, None, samples, job.settings.seed)
     taps: defaultdict[str, list[tuple[Group, Tap]]] = defaultdict(list)
     for group in site.groups:
         for tap in group.readers:

@@ -86,7 +86,12 @@ class Quant(Pass):
         if self.plan is not None:
             self.check_plan({candidate.lead.name for candidate in quantizer.survey.candidates})
             return quantizer.build(quantizer.survey.following(wanted))
-        outcome = quantizer.smallest(context) if mixed else quantizer.fastest(context)
+        if mixed:
+            context.wary = True
+            wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE))
+            outcome = quantizer.narrowest(wide, context)
+        else:
+            outcome = quantizer.fastest(context)
         if narrow and not quantizer.survey.packs:
             outcome.notes.append(NOT_PACKED)
         return outcome

@@ -16,7 +16,7 @@ from onnxshrink.graph.fake import Kernel
 from onnxshrink.graph.layers import Kind, Layer, find_layers
 from onnxshrink.runtime.walk import Walk
 
-from ..gridding import ON_A_GRID, TOO_SMALL, observe
+from ..gridding import ON_A_GRID, TOO_SMALL
 from .modes import Candidate, Mode, Treatment
 from .regions import Regions
 from .stem import widen_stem
@@ -59,10 +59,11 @@ class Builder:
                 todo.append(twin)
         samples = survey.context.fit_samples() if survey.options.rounding == "feedback" else None
         walk = Walk(model, survey.model, samples, job.settings.seed) if samples else None
+        places = {node: place for place, node in enumerate(model.graph.all_nodes())}
+        todo.sort(key=lambda twin: places[twin.lead.node])
         for twin in job.track(todo, "Rounding weights"):
-            moments = observe(walk, twin.lead, model)
             name = twin.lead.name
-            self.passed_on[name] = round_weight(editor, twin, plan[name], moments, survey.options)
+            self.passed_on[name] = round_weight(editor, twin, plan[name], walk, survey.options)
         return outcome
 
     def _whole_lstms(self, plan: Plan[Treatment]) -> Plan[Treatment]:

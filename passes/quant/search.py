@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -19,17 +18,21 @@ from .survey import Survey
 if TYPE_CHECKING:
     from . import Quant
 
-#: Where widths are chosen too, the share of the damage that the kernels may do.
-_KERNEL_SHARE = 0.6
 _FIRST_BITS = 4.0
 
 
 class Quantizer:
     """``narrow`` says that plans may go below 8 bits."""
 
+    #: Where widths are chosen too, the share of the damage that the kernels may do.
+    KERNEL_SHARE = 0.6
+
     def __init__(self, options: Quant, model: ir.Model, context: Context, narrow: bool) -> None:
         self.survey = Survey(options, model, context, narrow)
         self.build, self._ladders = Builder(self.survey), Ladders(self.survey)
+        self.widths: Ladder[Treatment] | None = None
+        #: The damage from fewer bits that would use up the budget, once a search has shown it.
+        self.damage_in_budget: float | None = None
 
     def fastest(self, context: Context) -> Outcome:
         """Each layer on the fastest kernel that the context's budget allows."""
@@ -46,21 +49,31 @@ class Quantizer:
         guess = 0.7 * ladder.damages[-1] / min(used, 1e3)
         return context.search(survey.model, ladder, self.build, guess)
 
-    def widths(self, wide: Outcome) -> Ladder[Treatment]:
+    def ladder_of_widths(self, wide: Outcome) -> Ladder[Treatment]:
         """The plans that keep the kernels of a result, at ever fewer bits."""
-        return self._ladders.widths(parsed(wide.plan), self.build.passed_on)
+        self.widths = self.widths or self._ladders.widths(parsed(wide.plan), self.build.passed_on)
+        return self.widths
 
-    def smallest(self, context: Context) -> Outcome:
-        assert context.budget is not None
-        share = _KERNEL_SHARE ** (1 / context.job.metric.power)
-        wide = self.fastest(replace(context, budget=context.budget * share))
-        context.steered = True
+    def narrowest(self, wide: Outcome, context: Context, guess: float | None = None) -> Outcome:
+        """``wide`` at the fewest bits within budget. ``guess`` is the damage that fills that."""
+        context.steered, model = True, self.survey.model
         if not self.survey.packs or context.out_of_time():
             return wide
-        ladder = self.widths(wide)
-        rung = ladder.rung_costing(ladder.costs[0] * _FIRST_BITS / 8)
-        guess = ladder.damages[ladder.top if rung is None else rung]
-        return context.search(self.survey.model, ladder, self.build, guess)
+        ladder = self.ladder_of_widths(wide)
+        if guess is None:
+            rung = ladder.rung_costing(ladder.costs[0] * _FIRST_BITS / 8)
+            guess = ladder.damages[ladder.top if rung is None else rung]
+        else:
+            guess *= max(0.9 - context.used(model, wide.model), 0.1)
+
+        def build(plan: Plan[Treatment]) -> Outcome:
+            return wide if plan == ladder.plan(0) else self.build(plan)
+
+        narrow = context.search(model, ladder, build, guess)
+        if narrow is not wide:
+            used = context.used(model, narrow.model) - context.used(model, wide.model)
+            self.damage_in_budget = ladder.damage(parsed(narrow.plan)) / max(used, 0.02)
+        return narrow
 
 
 def parsed(plan: dict[str, int | str] | None) -> Plan[Treatment]:

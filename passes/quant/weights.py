@@ -11,12 +11,12 @@ from onnxshrink.arrays import Array
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, name_of
 from onnxshrink.graph.layers import Kind
+from onnxshrink.runtime.walk import MAX_FAN_IN, Walk
 from onnxshrink.solve.grids import IntGrid
-from onnxshrink.solve.moments import Moments
 from onnxshrink.solve.rounding import round_with_feedback
 from onnxshrink.solve.scales import Format, fit_int_grid
 
-from ..gridding import set_weight
+from ..gridding import observe, set_weight
 from .modes import Candidate, Treatment
 from .prior import assumed_moment
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from . import Quant
 
 _BIAS_LIMIT = 2**29  # An int32 bias stays under this, which leaves room to correct it.
+_LOOKUP_SHARE = 0.3
 _GLANCE = 64  # Channels that show how much noise a layer passes on.
 
 
@@ -40,14 +41,15 @@ def round_weight(
     editor: Editor,
     candidate: Candidate,
     treatment: Treatment,
-    moments: Moments | None,
+    walk: Walk | None,
     options: Quant,
 ) -> float:
-    """Round a weight. With moments, refit it and correct the bias.
+    """Round a weight. With data, refit it and correct the bias.
 
     Returns the relative squared error of the layer's output per that of the weight itself.
     """
     lead = candidate.lead
+    moments = observe(walk, lead, editor.model)
     matrix = lead.matrix() if moments is None else moments.refit()
     floor: Array | float = 0.0
     for layer in candidate.readers:
@@ -65,7 +67,7 @@ def round_weight(
         one_zero=integer and lead.kind is not Kind.DENSE,  # All that those kernels take.
         pow2=options.scale == "pow2",
     )
-    covariance = None if moments is None else moments.damped()
+    covariance = _tied(walk, candidate, editor.model) if moments is None else moments.damped()
     importance = 1.0 if covariance is None else np.einsum("gii->gi", covariance)[..., None]
     grid = fit_int_grid(matrix, form, floor, importance)
     if covariance is None and options.rounding == "feedback":
@@ -77,6 +79,22 @@ def round_weight(
     set_weight(editor, lead, rounded, moments)
     fake.attach_grid(lead, grid)
     return 1.0 if covariance is None else _passed_on(matrix, rounded, grid, covariance)
+
+
+def _tied(walk: Walk | None, candidate: Candidate, model: ir.Model) -> Array | None:
+    """For a table that a product reads too: that one's inputs, and the lookups as a ridge."""
+    lead, others = candidate.lead, [x for x in candidate.readers if x is not candidate.lead]
+    tied = {layer.kind for layer in others} == {Kind.EMBEDDING} and lead.kind is Kind.DENSE
+    seen = (
+        lead.node.graph is model.graph
+        and lead.input.producer()
+        and lead.layout.fan_in <= MAX_FAN_IN
+    )
+    moment = walk.second_moment(lead) if walk and tied and seen else None
+    if moment is not None:
+        diagonal = np.einsum("gii->gi", moment)
+        diagonal += _LOOKUP_SHARE * np.median(diagonal) + 1e-3 * diagonal.mean() + 1e-30
+    return moment
 
 
 def _passed_on(matrix: Array, rounded: Array, grid: IntGrid, covariance: Array) -> float:

@@ -11,11 +11,11 @@ from onnxshrink.allocator import Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph.edit import Editor, remove_unused
-from onnxshrink.graph.layers import by_weight, find_layers
+from onnxshrink.graph.layers import find_layers
 from onnxshrink.runtime.walk import Walk
 
 from . import ranks
-from .target import Target, refusal
+from .target import Target, find_targets
 
 #: The share of the weights that is kept when no budget can decide.
 DEFAULT_RATIO = 0.5
@@ -33,6 +33,7 @@ class Svd(Pass):
 
     name = "svd"
     stage = Stage.STRUCTURE
+    plans = True
 
     rank: int | None = Field(None, gt=0, description="Split every layer at exactly this rank.")
     ratio: float | None = Field(
@@ -51,14 +52,18 @@ class Svd(Pass):
             raise ValueError("give only one of rank, ratio and energy.")
         return self
 
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        targets, untouched = find_targets(model, context)
+        found = {x.name: ranks.if_cheaper(t, 1) for t in targets.values() for x in t.readers}
+        return {
+            **untouched,
+            **{n: why if isinstance(why, str) else None for n, why in found.items()},
+        }
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        layers, untouched = context.layers(model)
-        targets: dict[str, Target] = {}
-        for readers in by_weight(layers):
-            if reason := refusal(readers):
-                untouched |= dict.fromkeys((layer.name for layer in readers), reason)
-            else:
-                targets[readers[0].name] = Target(readers, self.conv == "spatial")
+        targets, untouched = find_targets(model, context, self.conv == "spatial")
+        self.check_plan(targets)
         outcome = self._split(model, targets, context)
         outcome.untouched = untouched | outcome.untouched
         return outcome
@@ -67,6 +72,8 @@ class Svd(Pass):
         def build(plan: Plan[int | str]) -> Outcome:
             return self._build(model, targets, plan, context)
 
+        if self.plan is not None:
+            return build(ranks.planned(targets, self.plan))
         if self.rank is not None:
             return build({name: ranks.if_cheaper(t, self.rank) for name, t in targets.items()})
         if self.energy is not None:
@@ -85,7 +92,7 @@ class Svd(Pass):
         self, model: ir.Model, targets: dict[str, Target], plan: Plan[int | str], context: Context
     ) -> Outcome:
         """Make the splits on a copy. ``plan`` gives each weight a rank, or the reason for none."""
-        outcome = Outcome(model.clone())
+        outcome = Outcome(model.clone(), plan={n: r for n, r in plan.items() if isinstance(r, int)})
         editor, job = Editor(outcome.model), context.job
         layers = {layer.name: layer for layer in find_layers(outcome.model)}
         samples = context.fit_samples() if any(isinstance(r, int) for r in plan.values()) else None

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from onnxshrink.allocator import Choice, Ladder, Plan
 from onnxshrink.arrays import Array, Shapes
 from onnxshrink.context import Context
+from onnxshrink.contract import Choices
+from onnxshrink.errors import UsageError
 from onnxshrink.graph import cost
 from onnxshrink.graph.layers import Kind
 from onnxshrink.runtime.walk import Walk
@@ -56,6 +58,20 @@ def _aligned(target: Target) -> range:
     return range(cost.ALIGNMENT, target.full_rank, cost.ALIGNMENT)
 
 
+def cheaper(target: Target) -> list[int]:
+    """The ranks that run at full speed and leave fewer weights, from the least."""
+    return [rank for rank in _aligned(target) if if_cheaper(target, rank) == rank]
+
+
+def planned(targets: dict[str, Target], plan: Choices) -> Plan[int | str]:
+    """A recipe's ranks, checked, for all targets."""
+    for name, rank in plan.items():
+        if not isinstance(rank, int) or rank < 1:
+            raise UsageError(f"The recipe gives {name!r} the rank {rank!r}. Give a number above 0.")
+    splits = {name: if_cheaper(targets[name], int(rank)) for name, rank in plan.items()}
+    return {**dict.fromkeys(targets, "not in the plan"), **splits}
+
+
 def _choices(
     spectrum: Array, sensitivity: float, ranks: Iterable[int], price: Callable[[int | None], float]
 ) -> list[Choice[int | str]]:
@@ -84,9 +100,7 @@ def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
     return total
 
 
-def _sensitivities(
-    model: ir.Model, targets: Iterable[Target], context: Context
-) -> dict[str, float]:
+def sensitivities(model: ir.Model, targets: Iterable[Target], context: Context) -> dict[str, float]:
     readers = [target.readers for target in targets]
     names = {layer.name for layers in readers for layer in layers}
     found = context.sensitivities(model, [x for x in context.layers(model)[0] if x.name in names])
@@ -100,7 +114,7 @@ def by_ratio(
     spectra = _spectra(model, targets, context)
     blind = context.job.fit is None
     weights = (
-        dict.fromkeys(targets, 1.0) if blind else _sensitivities(model, targets.values(), context)
+        dict.fromkeys(targets, 1.0) if blind else sensitivities(model, targets.values(), context)
     )
     # Ranks below the alignment are slow for their size, so they are a last resort.
     for small in ((), (1, 2, 4, 8)):
@@ -131,9 +145,8 @@ def within_budget(
     ranks = {
         name: [
             rank
-            for rank in _aligned(target)
-            if if_cheaper(target, rank) == rank
-            and price(target, rank) <= (1 - _WORTHWHILE) * price(target, None)
+            for rank in cheaper(target)
+            if price(target, rank) <= (1 - _WORTHWHILE) * price(target, None)
             and not context.keep_kernels
         ]
         for name, target in targets.items()
@@ -144,7 +157,7 @@ def within_budget(
         for name, spectrum in spectra.items():
             ranks[name] = [rank for rank in ranks[name] if spectrum[rank:].sum() <= _BLIND_LOSS]
             reasons[name] = _NOT_LOW_RANK
-    weights = _sensitivities(model, (t for name, t in targets.items() if ranks[name]), context)
+    weights = sensitivities(model, (t for name, t in targets.items() if ranks[name]), context)
     return {
         name: _choices(spectra[name], weights[name], ranks[name], partial(price, target))
         if ranks[name]

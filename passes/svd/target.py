@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
+from onnxshrink.context import Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
-from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.graph.layers import Kind, Layer, by_weight
 from onnxshrink.graph.recurrent import Gates, affine, is_recurrent, mixed_readers
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.factor import energies, factor
@@ -38,6 +39,20 @@ def refusal(readers: list[Layer]) -> str | None:
     if reshaped or mixed_readers(readers):
         return "weight read in several layouts"
     return None if np.isfinite(content(first.weight)).all() else "weight not finite"
+
+
+def find_targets(
+    model: ir.Model, context: Context, spatial: bool = False
+) -> tuple[dict[str, Target], dict[str, str]]:
+    """The weights that may be split, by their first reader, and for each other layer why not."""
+    layers, untouched = context.layers(model)
+    targets = {}
+    for readers in by_weight(layers):
+        if reason := refusal(readers):
+            untouched |= dict.fromkeys((layer.name for layer in readers), reason)
+        else:
+            targets[readers[0].name] = Target(readers, spatial)
+    return targets, untouched
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""Recipes: the passes of a run with all that they chose, as TOML that people can edit."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from onnxshrink import pipeline
+from onnxshrink.contract import Pass, option_name
+from onnxshrink.errors import UsageError
+from onnxshrink.files import staged
+
+FORMAT_VERSION = 1
+#: A recipe may come from anyone, so it names no file to write.
+_LOCAL = ("checkpoint", "export")
+_HEAD = "# An onnxshrink recipe. Replay it with: onnxshrink optimize IN OUT --recipe FILE\n"
+_REMEDY = "Correct it, or save it again with --save-recipe."
+
+
+def save_recipe(passes: Sequence[Pass], path: str | os.PathLike[str]) -> None:
+    tables = []
+    for step in passes:
+        options = step.model_dump(mode="json", exclude_defaults=True, exclude=set(_LOCAL))
+        table = {"name": step.name} | {option_name(key): each for key, each in options.items()}
+        text = "[[pass]]\n" + tomli_w.dumps(table)
+        if step.plan is not None:
+            text += "\n[pass.plan]\n" + tomli_w.dumps(step.plan)
+        tables.append(text)
+    with staged(Path(path)) as scratch:
+        head = f"{_HEAD}format-version = {FORMAT_VERSION}\n"
+        scratch.write_text("\n".join([head, *tables]), encoding="utf-8")
+
+
+def load_recipe(path: str | os.PathLike[str]) -> list[Pass]:
+    try:
+        recipe = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the recipe {path}: {error.strerror}. Check the path."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The recipe {path} is no TOML in UTF-8: {error}. {_REMEDY}") from error
+    version, tables = recipe.pop("format-version", None), recipe.pop("pass", None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"The recipe {path} is of the later format {version}. Upgrade onnxshrink.")
+    if version != FORMAT_VERSION or recipe or not isinstance(tables, list):
+        raise UsageError(
+            f"{path} is no recipe: that holds 'format-version = {FORMAT_VERSION}' and [[pass]] "
+            f"tables, and nothing else. {_REMEDY}"
+        )
+    return [_step(table, path) for table in tables]
+
+
+def _step(table: Any, path: str | os.PathLike[str]) -> Pass:
+    if not isinstance(table, dict) or not isinstance(table.get("name"), str):
+        raise UsageError(f"A [[pass]] in the recipe {path} has no name. {_REMEDY}")
+    kind, plan = pipeline.pass_class(table.pop("name").lower()), table.pop("plan", None)
+    options = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if local := [key for key in _LOCAL if key in options]:
+        raise UsageError(f"A recipe may not name a file to write. Take {local[0]} out of {path}.")
+    if plan is not None and not kind.plans:
+        raise UsageError(f"{kind.name} takes no plan. Take it out of {path}.")
+    if plan is not None and not (
+        isinstance(plan, dict) and all(type(value) in (int, str) for value in plan.values())
+    ):
+        raise UsageError(
+            f"Each line of {kind.name}'s plan in {path} must give a name a whole number or a text. "
+            "Put names that hold a dot in quotes."
+        )
+    return kind(**options).following(plan)

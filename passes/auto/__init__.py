@@ -1,0 +1,88 @@
+"""``auto``: search over what the other passes offer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+from pydantic import Field
+
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.errors import UsageError
+from onnxshrink.ranks import rank_count
+from onnxshrink.settings import Settings
+
+from ..finetune import Finetune, can_train
+from .board import Board
+from .clock import Clock, OutOfTime
+from .search import Search
+from .targets import reach_size, reach_speedup
+
+#: Of the limit, what the search leaves unused: the best of many looks better than it is.
+_MARGIN = 0.1
+
+
+class Auto(Pass):
+    """Find the fastest model within the quality budget or, with --goal size, the smallest.
+
+    Chooses widths, ranks, kernels and bits for each layer, by damage against time measured on
+    this machine. If torch is installed, it goes on in steps and distils between them. At the time
+    limit, and on Ctrl-C, it gives the best model so far. That is never slower or larger than the
+    input.
+    """
+
+    name = "auto"
+    stage = Stage.GRID
+    takes_targets = True
+
+    train: bool | None = Field(
+        None, description="Distil between steps. By default if torch and samples allow it."
+    )
+
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        """It takes what the others do, so it is not listed beside them."""
+        return {}
+
+    def check_setup(self, settings: Settings) -> None:
+        if rank_count() > 1:
+            raise UsageError(
+                "auto cannot run under torchrun, whose processes would disturb each other's "
+                "timings. Run it alone with --save-recipe, then use --recipe under torchrun."
+            )
+        if self.train:
+            Finetune().check_setup(settings)
+
+    def check_model(self, model: ir.Model, context: Context) -> None:
+        if self.train:
+            Finetune().check_model(model, context)
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        job, settings = context.job, context.job.settings
+        limit = job.metric.default_limit if context.budget is None else context.budget
+        if limit is None and not settings.targeted:
+            raise UsageError("auto needs a budget to search within. Give --max-drop a number.")
+        clock = Clock(job)
+        # A target is reached whatever that costs, and the gate then has its say.
+        aim = None if settings.targeted and context.budget is None else limit
+        aim = aim and aim * (1 - _MARGIN)
+        inner = Context(replace(job, track=clock.track), aim, wary=True, probed=context.probed)
+        board = Board(model, job)
+        trains = can_train(model, context) if self.train is None else self.train
+        search = Search(inner, board, clock, trains)
+        notes = []
+        try:
+            if settings.target_size is not None:
+                reach_size(search, settings.target_size)
+            elif settings.target_speedup is not None:
+                reach_speedup(search, settings.target_speedup)
+            else:
+                search.spend_budget()
+        except OutOfTime:
+            notes.append("The time limit ended the search. This is the best model that it found.")
+        except KeyboardInterrupt:
+            notes.append("The search was interrupted. This is the best model that it found.")
+        if job.fit is None:
+            notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
+        return board.outcome(notes)

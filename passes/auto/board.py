@@ -1,0 +1,112 @@
+"""The finished models that a search has measured, and which of them is best."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnxshrink.contract import Outcome
+from onnxshrink.graph.interface import restore_interface
+from onnxshrink.graph.io import file_size
+from onnxshrink.graph.lowering import lower
+from onnxshrink.job import Job
+from onnxshrink.report.record import Point
+from onnxshrink.runtime import timing
+
+logger = logging.getLogger(__name__)
+
+#: Latencies within this ratio, or this many seconds, count as the same.
+SAME, _SAME_SECONDS = 1.03, 2e-7
+_NOT_SLOWER, _NOT_SLOWER_BY = 1.06, 1e-6
+_KEPT = 3  # Models to fall back on, beside the first that was found and the input.
+_TIMING_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    outcome: Outcome
+    point: Point
+    timed: ir.Model  #: The lowered model, in the form that loads quickest.
+
+    @property
+    def seconds(self) -> float:
+        return self.point.latency_ms / 1000
+
+
+class Board:
+    """Holds the input, and each model that was the best in its time."""
+
+    def __init__(self, cleaned: ir.Model, job: Job) -> None:
+        self._job, self.points = job, list[Point]()
+        self.start = Outcome(cleaned, steps=[])
+        (seconds,) = timing.latencies([job.original], job.feed, job.settings.threads)
+        point = Point("input", file_size(job.original), 1000 * seconds, 0.0)
+        as_given = Outcome(job.original, steps=[], finished=True)
+        self._leaders = [Entry(as_given, point, job.original)]
+        self.points.append(point)
+
+    @property
+    def input(self) -> Entry:
+        return self._leaders[0]
+
+    @property
+    def best(self) -> Entry:
+        return self._leaders[-1]
+
+    def enter(self, outcome: Outcome, drop: float, allowed: bool) -> Entry:
+        """Measure a model. ``allowed`` says whether its drop is."""
+        job, best = self._job, self.best
+        stored = lower(outcome.model, job.settings.portable)
+        restore_interface(stored, job.original)
+        timed = lower(outcome.model, job.settings.portable, packed=False)
+        # Beside the best so far, so that a change in the machine's load does not decide.
+        old, new = timing.latencies(
+            [best.timed, timed], job.feed, job.settings.threads, _TIMING_SECONDS
+        )
+        label = ",".join(step.name for step in outcome.steps or ()) or "clean"
+        point = Point(label, file_size(stored), best.point.latency_ms * new / old, drop)
+        entry = Entry(outcome, point, timed)
+        self.points.append(point)
+        logger.info("Measured %s", point)
+        fits = point.bytes <= self.input.point.bytes and not self.slower(entry)
+        if fits and self._beats(entry, best, allowed):
+            self._leaders = [*self._leaders[:2], *self._leaders[2:][1 - _KEPT :], entry]
+        return entry
+
+    def slower(self, entry: Entry) -> bool:
+        """Than the input, beyond the noise of timing."""
+        return entry.seconds > _NOT_SLOWER * self.input.seconds + _NOT_SLOWER_BY
+
+    def shortfall(self, entry: Entry) -> float:
+        """By what factor a model misses the target; at most 1 if it reaches it."""
+        settings = self._job.settings
+        if settings.target_size is not None:
+            return entry.point.bytes / settings.target_size
+        assert settings.target_speedup is not None
+        return SAME * settings.target_speedup * entry.seconds / self.input.seconds
+
+    def _beats(self, new: Entry, old: Entry, allowed: bool) -> bool:
+        if self._job.settings.targeted:
+            ranks = ((max(self.shortfall(each), 1), each.point.drop) for each in (new, old))
+            return next(ranks) < next(ranks)
+        smaller = new.point.bytes < old.point.bytes
+        if self._job.settings.goal == "size":
+            return allowed and smaller
+        slow, fast = max(new.seconds, old.seconds), min(new.seconds, old.seconds)
+        # The first smaller model need only be no slower: the input saves nothing.
+        tie = slow <= SAME * fast + _SAME_SECONDS or (old is self.input and slow == new.seconds)
+        return allowed and (smaller if tie else new.seconds < old.seconds)
+
+    def outcome(self, notes: list[str]) -> Outcome:
+        """The best model, with the earlier leaders to fall back on if the gate refuses it."""
+        result = None
+        for entry in self._leaders[-1:] if self._job.settings.targeted else self._leaders:
+            frontier = [replace(point, chosen=point is entry.point) for point in self.points]
+            said = [*entry.outcome.notes, *notes]
+            if entry is self.input:
+                said.append("No model was found that is better than the input, so this is it.")
+            result = replace(entry.outcome, notes=said, frontier=frontier, fallback=result)
+        assert result is not None
+        return result

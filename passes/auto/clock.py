@@ -1,0 +1,42 @@
+"""Ending a search in time, wherever it is."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from onnxshrink.job import Job
+
+T = TypeVar("T")
+
+_LEAST_RESERVE, _MOST_RESERVE = 0.03, 0.5  # Shares of the limit.
+_CHECKS_TO_END = 4  # Judging, timing and saving take about this many checks of quality.
+
+
+class OutOfTime(Exception):
+    """Unwinds the search."""
+
+
+class Clock:
+    """Keeps time in hand for what follows the search."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._check_seconds = job, 0.0
+
+    def saw_check(self, seconds: float) -> None:
+        """Note how long it took to measure a model."""
+        self._check_seconds = max(self._check_seconds, seconds)
+
+    def left(self) -> float:
+        job, limit = self._job, self._job.settings.time_limit
+        more = max(len(job.judge.samples) / len(job.tune.samples), 1)
+        reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit)
+        return job.deadline - min(reserve, _MOST_RESERVE * limit) - time.monotonic()
+
+    def track(self, items: Sequence[T], label: str, /) -> Iterator[T]:
+        """Every long loop goes through here."""
+        for item in self._job.track(items, label):
+            if self.left() < 0:
+                raise OutOfTime
+            yield item

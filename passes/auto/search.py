@@ -1,0 +1,205 @@
+"""Spending a quality budget: quantize, then thin the float model and quantize that, in steps."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from dataclasses import replace
+
+from onnxshrink.allocator import Plan, climb
+from onnxshrink.context import Context
+from onnxshrink.contract import Outcome
+from onnxshrink.graph import fake
+from onnxshrink.graph.layers import Kind, find_layers
+from onnxshrink.graph.lowering import lower
+
+from ..finetune import Finetune
+from ..quant import Quant
+from ..quant.modes import Mode
+from ..quant.search import Quantizer, parsed
+from ..svd import Svd
+from . import prices
+from .board import SAME, Board, Entry
+from .clock import Clock
+from .offers import Offers, Shape
+
+logger = logging.getLogger(__name__)
+
+_FIRST_GUESS = 0.06**2  # Damage: the squared relative error at the outputs.
+_WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
+_BOLDEST_STEP = 0.55
+_LEAST_ROOM = 0.15  # Of the budget. With less left, thinning is not tried.
+_SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instead of fewer bits.
+#: Training is first trusted to win back all but one part in this many of a step's damage.
+_FIRST_REACH, _LEAST_REACH = 3.0, 0.6
+_TRAINING_EFFORT = 0.4
+_SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
+_OVERSHOOT = 1.11  # What the passes' own searches may add to a spent budget.
+
+
+class Search:
+    """``context.budget`` is the drop to aim at."""
+
+    def __init__(self, context: Context, board: Board, clock: Clock, trains: bool) -> None:
+        self.context, self.board, self.clock, self.trains = context, board, clock, trains
+        self._for_size = context.job.settings.goal == "size"
+        self._finish_seconds = 0.0
+        self._quantizer: Quantizer | None = None
+
+    def spend_budget(self) -> None:
+        draft, context = self.board.start, self.context
+        self.make_sure()
+        if context.job.fit is None:
+            draft = draft.then(Svd(), Svd().run(draft.model.clone(), context.share(0.9)))
+        entry = self.finish(draft)
+        if context.job.fit is None or not context.budget:
+            return
+        room = 1 - self._spent(entry.point.drop)
+        if room < _LEAST_ROOM and not self._for_size:
+            return
+        offers = self.offers(draft, entry)
+        share, guess = self._size_share(entry, offers) if self._for_size else (room, _FIRST_GUESS)
+        if share:
+            draft, entry, unit = self._at_once(draft, entry, offers, share, guess)
+            if self.trains:
+                self._in_steps(draft, entry, offers if not draft.steps else None, share, unit)
+
+    def make_sure(self) -> None:
+        """Have something in hand where time may run out before the first careful result."""
+        job, start = self.context.job, self.board.start
+        samples = self.context.fit_samples()
+        work = job.work * len(samples) * samples.fill() if samples else 0
+        if work / _SLOW_MACHINE > self.clock.left() / 2:
+            # Without samples to fit on, it takes seconds.
+            quick = Context(replace(job, fit=None), None)
+            step = Quant(rounding="nearest")
+            self.enter(start.then(step, step.run(start.model.clone(), quick)))
+
+    def _spent(self, drop: float) -> float:
+        """As a share of the budget, in which the parts add up."""
+        return float((drop / self.context.budget) ** self.context.job.metric.power)  # type: ignore[operator]
+
+    def enter(self, finished: Outcome) -> Entry:
+        start, budget = time.monotonic(), self.context.budget
+        drop = self.context.drop(finished.model)
+        self.clock.saw_check(time.monotonic() - start)
+        return self.board.enter(finished, drop, budget is None or drop <= _OVERSHOOT * budget)
+
+    def quantizer(self, draft: Outcome, context: Context) -> Quantizer:
+        narrow = self._for_size and context.job.fit is not None
+        return Quantizer(Quant(), draft.model.clone(), context, narrow)
+
+    def finish(self, draft: Outcome, backing_off: bool = True) -> Entry:
+        """Quantize a float model, as boldly as the budget allows, and put it on the board."""
+        start, known = time.monotonic(), self._quantizer
+        for keep_kernels in (False, True):
+            context = replace(self.context.share(1), keep_kernels=keep_kernels)
+            context.budget = context.budget if backing_off else None
+            self._quantizer = quantizer = self.quantizer(draft, context)
+            if self._for_size and context.budget and context.job.fit is not None:
+                wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE))
+                if self.board.best is self.board.input:
+                    self.enter(draft.then(Quant(), wide))
+                outcome = quantizer.narrowest(wide, context, known and known.damage_in_budget)
+            else:
+                outcome = quantizer.fastest(context)
+            entry = self.enter(draft.then(Quant(), outcome))
+            if not self._for_size and not keep_kernels:
+                entry = self._without_slow_kernels(draft, entry, quantizer)
+            if not self.board.slower(entry):
+                break
+        self._finish_seconds = time.monotonic() - start
+        return entry
+
+    def _without_slow_kernels(self, draft: Outcome, entry: Entry, quantizer: Quantizer) -> Entry:
+        """Give its float kernel back to each product that measures no faster on integers."""
+        context, portable = self.context, self.context.job.settings.portable
+        integer = [x for x in find_layers(entry.outcome.model) if fake.is_integer(x)]
+        if not (names := [layer.name for layer in integer if layer.kind is not Kind.CONV]):
+            return entry
+        floats, ints = (
+            prices.in_seconds(model, draft.model, math.inf, context)
+            for model in (lower(draft.model, portable), entry.timed)
+        )
+        plan = parsed(entry.outcome.plan)
+        lost = {name: ints.layer(name) - floats.layer(name) for name in names if name in plan}
+        slow = {name: replace(plan[name], mode=Mode.WEIGHT_ONLY) for name in lost if lost[name] > 0}
+        if sum(lost[name] for name in slow) < (SAME - 1) * entry.seconds:
+            return entry
+        other = self.enter(
+            draft.then(Quant(), quantizer.build(quantizer.survey.following(plan | slow)))
+        )
+        return min(entry, other, key=lambda each: each.seconds)
+
+    def offers(self, draft: Outcome, entry: Entry) -> Offers:
+        """Priced as in ``entry``, the finished form of the draft."""
+        if self._for_size:
+            return Offers(draft, prices.in_bytes(entry), self.context)
+        found = prices.in_seconds(entry.timed, draft.model, entry.seconds, self.context)
+        return Offers(draft, found, self.context)
+
+    def _size_share(self, entry: Entry, offers: Offers) -> tuple[float, float]:
+        """The share of the budget with which thinning saves more than bits do, and its damage."""
+        quantizer, shapes = self._quantizer, offers.ladder
+        assert quantizer is not None
+        if quantizer.widths is None or not (whole := quantizer.damage_in_budget):
+            return max(1 - self._spent(entry.point.drop), 0), _FIRST_GUESS
+        widths, reach = quantizer.widths, 2.0 if self.trains else 1.0
+
+        def size(share: float) -> float:
+            thinned = shapes.costs[shapes.rung_damaging(share * whole * reach)]
+            return thinned * widths.costs[widths.rung_damaging((1 - share) * whole)]
+
+        best = min(_SIZE_SHARES, key=size)
+        return best * (size(best) < _WORTH_A_STEP * size(0)), best * whole
+
+    def _at_once(
+        self, draft: Outcome, entry: Entry, offers: Offers, share: float, guess: float
+    ) -> tuple[Outcome, Entry, float]:
+        """The boldest shape that needs no training, finished; and the damage worth ``share``."""
+        ladder, units = offers.ladder, [guess]
+
+        def attempt(plan: Plan[Shape]) -> tuple[Outcome, float]:
+            thinned = offers.build(plan)
+            used = self._spent(self.context.drop(thinned.model)) / share
+            logger.info("%s used %.2f of its share", plan, used)
+            units.append(ladder.damage(plan) / min(max(used, 0.1), 1e3))
+            return thinned, used
+
+        found = climb(ladder, attempt, ladder.rung_damaging(guess), self._hurried)
+        if found is None or not found.steps:
+            return draft, entry, units[-1]
+        return found, self.finish(found), units[-1]
+
+    def _hurried(self) -> bool:
+        return self.clock.left() < 3 * self._finish_seconds
+
+    def _in_steps(
+        self, draft: Outcome, entry: Entry, offers: Offers | None, share: float, unit: float
+    ) -> None:
+        """Thin, distil and finish, for as long as that stays within the budget and gains."""
+        reach = _FIRST_REACH
+        while reach >= _LEAST_REACH and not self._hurried():
+            offers = offers or self.offers(draft, entry)
+            ladder = offers.ladder
+            floor = ladder.rung_costing(_BOLDEST_STEP * ladder.costs[0]) or ladder.top
+            rung = min(ladder.rung_damaging(reach * unit), floor)
+            if ladder.costs[rung] > _WORTH_A_STEP * ladder.costs[0]:
+                return
+            trial = self.train(offers.build(ladder.plan(rung)))
+            used = self._spent(self.context.drop(trial.model)) / share
+            if used <= 1 and (finished := self.finish(trial)) is self.board.best:
+                draft, entry, offers = trial, finished, None
+                reach *= min(max(0.8 / max(used, 0.1), 0.6), 2)
+            elif used <= 1:
+                return
+            else:
+                reach = min(reach, ladder.damages[rung] / unit) / max(2.5, used**2)
+
+    def train(self, draft: Outcome) -> Outcome:
+        seconds = max(0.7 * (self.clock.left() - 1.5 * self._finish_seconds), 1e-3)
+        outcome = Finetune(time=seconds).train(draft.model, self.context, _TRAINING_EFFORT)
+        if not outcome.changed:
+            return draft
+        return draft.then(Finetune(epochs=outcome.epochs), replace(outcome, changed={}, notes=[]))
