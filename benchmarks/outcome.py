@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.cost import Cost, measure
 from benchmarks.quality import Quality, evaluate
-from benchmarks.runs import Run
+from benchmarks.runs import PAIRS, Run
 from benchmarks.samples import take
 from models.workload import Workload, load_inputs
 
@@ -78,7 +78,9 @@ def execute(workload: Workload, run: Run) -> Outcome:
 def _run_tool(workload: Workload, run: Run, folder: Path) -> Cost:
     command = run.command(workload.model, folder / OUTPUT)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        if run.samples is not None:
+        if run.samples == PAIRS:
+            command += ["--data", str(workload.pairs)]
+        elif run.samples is not None:
             samples = Path(scratch) / "calib.npz"
             np.savez(samples, **take(load_inputs(workload.calib), run.samples))
             command += ["--data", str(samples)]

@@ -43,6 +43,14 @@ def ort_dynamic_tuned(source: Path, target: Path, feeds: list[Arrays]) -> None:
         ort_dynamic(prepared, target, feeds, **_tuned_weights())
 
 
+def ort_4bit(source: Path, target: Path, feeds: list[Arrays]) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(str(source))
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
+
+
 def nncf_static(source: Path, target: Path, feeds: list[Arrays]) -> None:
     import nncf
     import onnx
@@ -86,6 +94,7 @@ PEERS: dict[str, Callable[[Path, Path, list[Arrays]], None]] = {
     "ort-static-tuned": ort_static_tuned,
     "ort-dynamic": ort_dynamic,
     "ort-dynamic-tuned": ort_dynamic_tuned,
+    "ort-4bit": ort_4bit,
     "nncf": nncf_static,
     **{f"wanda-{keep}": partial(onnxsim_wanda, keep=keep) for keep in PRUNING_AMOUNTS},
 }

@@ -14,29 +14,30 @@ from benchmarks.tables import table
 from models.workload import Workload, load_inputs
 
 WORKLOADS = RESNETS + MINILM
+#: Training takes minutes, so it follows one amount for each.
+TUNED_AMOUNT = {"resnet18": 0.75, "resnet50": 0.9, "minilm": 0.5}
 
 
-def methods(name: str, keep: float, seconds: int) -> dict[str, Run]:
+def methods(name: str, keep: float) -> dict[str, Run]:
     """Every method that uses data gets the same samples."""
     samples, metric = (1024, "--metric cosine") if name in MINILM else (300, "")
     ungated, ours = f"--max-drop off {metric}", f"prune-{keep}"
-    return {
+    runs: dict[str, Run] = {
         "L1": Ours(
             f"l1-{keep}", (name,), f"prune:keep={keep}:score=l1:scope=layer", None, "--max-drop off"
         ),
         "onnxsim Wanda": Peer(f"wanda-{keep}", (name,), samples),
         "prune": Ours(ours, (name,), f"prune:keep={keep}", samples, ungated),
-        "prune, fine-tuned": Tuned(
-            f"tuned-{keep}", (name,), ours, samples, f"{ungated} --time-limit {seconds}s"
-        ),
     }
+    if keep == TUNED_AMOUNT[name]:
+        runs["prune, fine-tuned"] = Tuned(f"tuned-{keep}", (name,), ours, samples, ungated)
+    return runs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pruning", description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/bench"))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--train-seconds", type=int, default=180)
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     rows = []
@@ -45,7 +46,7 @@ def main() -> None:
         outcomes: dict[float, dict[str, Outcome]] = {
             keep: {
                 method: recall(workload, run) or execute(workload, run)
-                for method, run in methods(name, keep, args.train_seconds).items()
+                for method, run in methods(name, keep).items()
             }
             for keep in PRUNING_AMOUNTS
         }

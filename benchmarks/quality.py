@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.stats import spearmanr
 
 from benchmarks.samples import single_feeds
 from benchmarks.session import open_session
+from benchmarks.similarity import correlation
 from models.workload import LABELS, Arrays, Workload, load_inputs
 
 
@@ -65,7 +65,6 @@ def _embedding(tokens: np.ndarray, feed: Arrays) -> np.ndarray:
 
 def _score(workload: Workload, predictions: np.ndarray) -> float:
     if is_encoder(workload):
-        similarity = (predictions[0::2] * predictions[1::2]).sum(axis=1)
-        return 100 * float(spearmanr(similarity, np.load(workload.scores)).statistic)
+        return correlation(predictions, np.load(workload.scores))
     with np.load(workload.test) as test:
         return 100 * float((predictions == test[LABELS]).mean())

@@ -7,13 +7,22 @@ from pathlib import Path
 
 MLP = ("mlp",)
 RESNETS = ("resnet18", "resnet50")
+RESNET18 = ("resnet18",)
 RESNET50 = ("resnet50",)
 DISTILBERT = ("distilbert",)
 MINILM = ("minilm",)
+LSTM = ("lstm",)
 CLASSIFIERS = MLP + RESNETS + DISTILBERT
 TEXT = DISTILBERT + MINILM
-ALL = CLASSIFIERS + MINILM
+FIVE = CLASSIFIERS + MINILM
+ALL = FIVE + LSTM
 PRUNING_AMOUNTS = (0.9, 0.75, 0.5)
+#: In place of a number of samples: the workload's scored pairs.
+PAIRS = -1
+_LONG, _UNGATED = "--time-limit 30m", "--max-drop off"
+_SPEARMAN = "--metric {benchmarks}/similarity.py:spearman --max-drop 1 " + " ".join(
+    f"--input-shape {name}:1,64" for name in ("input_ids", "attention_mask", "token_type_ids")
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,8 @@ class Ours:
 
     def command(self, source: Path, target: Path) -> list[str]:
         optimize = [sys.executable, "-m", "onnxshrink", "optimize", str(source), str(target)]
-        return [*optimize, "--passes", self.passes, *shlex.split(self.extra)]
+        extra = (word.format(benchmarks=Path(__file__).parent) for word in shlex.split(self.extra))
+        return [*optimize, "--passes", self.passes, *extra]
 
 
 @dataclass(frozen=True)
@@ -65,9 +75,9 @@ Run = Peer | Ours | Tuned
 RUNS: tuple[Run, ...] = (
     Peer("ort-static", CLASSIFIERS, 128),
     Peer("ort-static-tuned", CLASSIFIERS, 128),
-    Peer("ort-dynamic", MLP + TEXT, None),
-    Peer("ort-dynamic-tuned", MLP + TEXT, None),
-    Peer("nncf", ALL, 128),
+    Peer("ort-dynamic", MLP + TEXT + LSTM, None),
+    Peer("ort-dynamic-tuned", MLP + TEXT + LSTM, None),
+    Peer("nncf", FIVE, 128),
     Ours("ours-svd-quant", MLP, "svd,quant", 8192),
     Ours("ours-finetune-8192", MLP, "svd:rank=16,finetune,quant", 8192, "--max-drop off"),
     Ours("ours-finetune-60000", MLP, "svd:rank=16,finetune,quant", 60_000, "--max-drop off"),
@@ -77,7 +87,38 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
     Ours("ours-prune-quant", DISTILBERT, "prune,quant", 2048),
     Ours("ours-clean", DISTILBERT, "clean", None),
-    Ours("ours-no-data", ALL, "svd,quant", None),
+    Ours("ours-no-data", FIVE, "auto", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),
     Ours("ours-cost-1280", RESNET50, "quant", 1280),
+    *(
+        Ours(f"ours-auto-{goal}", workloads, "auto", samples, f"--goal {goal} {_LONG} {extra}")
+        for goal in ("speed", "size")
+        for workloads, samples, extra in (
+            (MLP + LSTM, 60_000, ""),
+            (RESNETS, 300, ""),
+            (DISTILBERT, 2048, ""),
+            (MINILM, PAIRS, _SPEARMAN),
+        )
+    ),
+    *(
+        Ours(f"ours-auto-{goal}-seed{seed}", MLP, "auto", 60_000, f"--goal {goal} --seed {seed}")
+        for goal in ("speed", "size")
+        for seed in (1, 2)
+    ),
+    Ours("ours-quant-size", RESNETS, "quant", 300, "--goal size"),
+    Ours("ours-inq5", RESNET18, "inq:bits=5", 300, f"{_LONG} {_UNGATED}"),
+    *(
+        Ours(f"ours-inq{bits}{label}", MLP, f"inq:bits={bits}{options}", samples, _UNGATED)
+        for bits in (5, 4, 3, 2)
+        for label, options, samples in (
+            ("", "", 60_000),
+            ("-random", ":partition=random", 60_000),
+            ("-at-once", "", None),
+        )
+    ),
+    Ours("ours-binarize", MLP, "binarize,finetune", 60_000, _UNGATED),
+    Ours("ours-binarize-inputs", MLP, "binarize:activations=true,finetune", 60_000, _UNGATED),
+    Ours("ours-circulant", MLP, "circulant:block=16,finetune", 60_000),
+    Ours("ours-gate-share", LSTM, "gate-share,finetune", 60_000),
+    Ours("ours-prune-finetune-quant", LSTM, "prune:keep=0.4,finetune,quant", 60_000),
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks.latency import HEADLINE, Setting, Timings
 from benchmarks.outcome import Outcome
 from benchmarks.quality import Quality, evaluate, is_encoder
-from benchmarks.runs import Peer
+from benchmarks.runs import PAIRS, Peer
 from models.workload import Workload
 
 TOLERABLE_LOSS = 1.5
@@ -55,7 +55,7 @@ def _model_cells(workload: Workload, model: Path, quality: Quality) -> Row:
 
 def _cost_cells(outcome: Outcome) -> Row:
     return {
-        "Samples": str(outcome.run.samples or "none"),
+        "Samples": "pairs" if outcome.run.samples == PAIRS else str(outcome.run.samples or "none"),
         "Tool time": f"{outcome.cost.seconds:.1f} s",
         "Peak memory": f"{outcome.cost.peak_bytes / 1e9:.2f} GB",
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from models import distilbert, lstm, minilm, mlp, resnet
+from models import decoder, distilbert, lstm, minilm, mlp, resnet
 from models.workload import Workload
 
 RECIPES: dict[str, Callable[[Path, Workload], None]] = {
@@ -14,6 +14,7 @@ RECIPES: dict[str, Callable[[Path, Workload], None]] = {
     "resnet18": partial(resnet.build, "microsoft/resnet-18"),
     "resnet50": partial(resnet.build, "microsoft/resnet-50"),
     "distilbert": distilbert.build,
+    "decoder": decoder.build,
     "minilm": minilm.build,
     "lstm": lstm.build,
 }

@@ -12,7 +12,7 @@ from models.workload import Workload, shuffled
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-CALIB_SAMPLES = 1024
+CALIB_SAMPLES, PAIRS = 1024, 2000
 
 
 def build(data: Path, out: Workload) -> None:
@@ -20,10 +20,21 @@ def build(data: Path, out: Workload) -> None:
     test, scores = _read_pairs(data / "stsb" / "test.csv")
     np.savez(out.test, **tokenize(REPOSITORY, test, INPUTS))
     np.save(out.scores, scores)
-    train, _ = _read_pairs(data / "stsb" / "train.csv")
+    train, train_scores = _read_pairs(data / "stsb" / "train.csv")
     unseen = sorted(set(train) - set(test))  # The two splits share some sentences.
     chosen = [unseen[index] for index in shuffled(len(unseen))[:CALIB_SAMPLES]]
     np.savez(out.calib, **tokenize(REPOSITORY, chosen, INPUTS))
+    _write_pairs(train, train_scores, set(unseen), out.pairs)
+
+
+def _write_pairs(sentences: list[str], scores: np.ndarray, unseen: set[str], folder: Path) -> None:
+    folder.mkdir()
+    pairs = ((sentences[2 * i : 2 * i + 2], scores[i]) for i in shuffled(len(scores)))
+    usable = [(pair, score) for pair, score in pairs if unseen.issuperset(pair)][:PAIRS]
+    feeds = tokenize(REPOSITORY, [sentence for pair, _ in usable for sentence in pair], INPUTS)
+    for index, (_, score) in enumerate(usable):
+        feed = {name: array[2 * index : 2 * index + 2] for name, array in feeds.items()}
+        np.savez(folder / f"{index:04}.npz", **feed, labels=np.full(2, score))
 
 
 def _read_pairs(path: Path) -> tuple[list[str], np.ndarray]:

@@ -166,9 +166,8 @@ def _after(
         frontier=outcome.frontier,
     )
     steps = [*run.steps, *outcome.repeating(step)]
-    fallback = outcome.fallback and partial(
-        _after, job, run, step, outcome.fallback, seconds, probed
-    )
+    gentler = outcome.fallback
+    fallback = partial(_after, job, run, step, gentler, seconds, probed) if gentler else None
     return Run(outcome.model, lowered, multiplies, [*run.records, record], steps, fallback)
 
 

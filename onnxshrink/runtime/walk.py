@@ -71,7 +71,7 @@ class Walk:
         rows = (channel_rows(x, -1, draw(x.shape, mask))[None].astype("f4") for x, mask in pairs)
         nothing = np.zeros((1, layer.layout.fan_in, 1), np.float32)
         found = gather_moments(nothing, ((x, x @ nothing) for x in rows if x.size))
-        return found and found.through_origin().covariance
+        return None if found is None else found.through_origin().covariance
 
     def counts(self, layer: Layer) -> Array:
         """How often each row of an embedding table is looked up, padding left out."""

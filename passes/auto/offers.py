@@ -63,7 +63,8 @@ class _SharedWalk(Walk):
 
     def catch_up(self, place: float = np.inf) -> None:
         for name, target in list(self._waiting.items()):
-            if self._order[target.layer.node] < place and self._waiting.pop(name, None):
+            if self._order[target.layer.node] < place and name in self._waiting:
+                del self._waiting[name]
                 self.spectra[name] = target.spectrum(target.observe(self._site.model, self))
 
 

@@ -78,7 +78,8 @@ class Search:
 
     def _spent(self, drop: float) -> float:
         """As a share of the budget, in which the parts add up."""
-        return float((drop / self.context.budget) ** self.context.job.metric.power)  # type: ignore[operator]
+        assert self.context.budget
+        return float((drop / self.context.budget) ** self.context.job.metric.power)
 
     def enter(self, finished: Outcome) -> Entry:
         start, budget = time.monotonic(), self.context.budget
@@ -92,7 +93,8 @@ class Search:
 
     def finish(self, draft: Outcome, backing_off: bool = True) -> Entry:
         """Quantize a float model, as boldly as the budget allows, and put it on the board."""
-        start, known = time.monotonic(), self._quantizer
+        start = time.monotonic()
+        guess = self._quantizer.damage_in_budget if self._quantizer else None
         for keep_kernels in (False, True):
             context = replace(self.context.share(1), keep_kernels=keep_kernels)
             context.budget = context.budget if backing_off else None
@@ -101,7 +103,7 @@ class Search:
                 wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE))
                 if self.board.best is self.board.input:
                     self.enter(draft.then(Quant(), wide))
-                outcome = quantizer.narrowest(wide, context, known and known.damage_in_budget)
+                outcome = quantizer.narrowest(wide, context, guess)
             else:
                 outcome = quantizer.fastest(context)
             entry = self.enter(draft.then(Quant(), outcome))
@@ -143,16 +145,21 @@ class Search:
         """The share of the budget with which thinning saves more than bits do, and its damage."""
         quantizer, shapes = self._quantizer, offers.ladder
         assert quantizer is not None
-        if quantizer.widths is None or not (whole := quantizer.damage_in_budget):
+        if quantizer.widths is None or not (in_bits := quantizer.damage_in_budget):
             return max(1 - self._spent(entry.point.drop), 0), _FIRST_GUESS
+        if not (rung := min(max(shapes.rung_damaging(_FIRST_GUESS), 1), shapes.top)):
+            return 0, 0
+        # The two ladders predict damage in different ways, so each is scaled by a measurement.
+        used = self._spent(self.context.drop(offers.build(shapes.plan(rung)).model))
+        in_shapes = shapes.damages[rung] / max(used, 0.1)
         widths, reach = quantizer.widths, 2.0 if self.trains else 1.0
 
         def size(share: float) -> float:
-            thinned = shapes.costs[shapes.rung_damaging(share * whole * reach)]
-            return thinned * widths.costs[widths.rung_damaging((1 - share) * whole)]
+            thinned = shapes.costs[shapes.rung_damaging(share * in_shapes * reach)]
+            return thinned * widths.costs[widths.rung_damaging((1 - share) * in_bits)]
 
         best = min(_SIZE_SHARES, key=size)
-        return best * (size(best) < _WORTH_A_STEP * size(0)), best * whole
+        return best * (size(best) < _WORTH_A_STEP * size(0)), best * in_shapes
 
     def _at_once(
         self, draft: Outcome, entry: Entry, offers: Offers, share: float, guess: float
@@ -163,7 +170,7 @@ class Search:
         def attempt(plan: Plan[Shape]) -> tuple[Outcome, float]:
             thinned = offers.build(plan)
             used = self._spent(self.context.drop(thinned.model)) / share
-            logger.info("%s used %.2f of its share", plan, used)
+            logger.info("Thinning with damage %.2g used %.2f", ladder.damage(plan), used)
             units.append(ladder.damage(plan) / min(max(used, 0.1), 1e3))
             return thinned, used
 
@@ -189,6 +196,9 @@ class Search:
                 return
             trial = self.train(offers.build(ladder.plan(rung)))
             used = self._spent(self.context.drop(trial.model)) / share
+            logger.info(
+                "Leaving %.2f, trained, used %.2f", ladder.costs[rung] / ladder.costs[0], used
+            )
             if used <= 1 and (finished := self.finish(trial)) is self.board.best:
                 draft, entry, offers = trial, finished, None
                 reach *= min(max(0.8 / max(used, 0.1), 0.6), 2)
