@@ -15,7 +15,7 @@ from onnxshrink.data.sources import DataSource
 from onnxshrink.divergence import gaps
 from onnxshrink.errors import ModelError, UsageError
 from onnxshrink.gate import Gate
-from onnxshrink.graph import ledger
+from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.adopt import adopt_interface
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
 from onnxshrink.job import Job
@@ -24,7 +24,7 @@ from onnxshrink.progress import Track, silent
 from onnxshrink.report.findings import Comparison, Gap
 from onnxshrink.report.record import Figures
 from onnxshrink.runtime.environment import environment
-from onnxshrink.runtime.session import RunError, Session, loaded
+from onnxshrink.runtime.session import RunError, load_given, loaded
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
 from onnxshrink.runtime.tryout import allows_trimming, try_out
@@ -78,7 +78,7 @@ def compare(
         raise _unfit(error) from error
     flat = ledger.flattened(old), ledger.flattened(new)
     layers: list[Gap] = []
-    notes = []
+    notes = list(job.judge.samples.notes)
     try:
         layers = gaps(*flat, spread(job.fit or job.judge.samples, _TRACED).batched(1), tolerance)
     except RunError as error:
@@ -139,12 +139,7 @@ def _fixed_shapes(new: ir.Model, old: ir.Model) -> dict[str, tuple[int, ...]]:
 
 def _for_both(job: Job, new: ir.Model) -> Job:
     """The job with batches and trimming only as far as the second model allows them too."""
-    try:
-        session = Session(new)
-    except RunError as error:
-        raise ModelError(
-            f"onnxruntime cannot load the second model: {error} Export it again."
-        ) from error
+    session = load_given(new, "the second model", as_written=False)
     try:
         session.run(job.feed)
     except RunError as error:
@@ -166,4 +161,4 @@ def _unfit(error: RunError) -> ModelError:
 
 def _multiplies(model: ir.Model, feed: Feed) -> int:
     shapes = observe_shapes(model, feed)
-    return sum(ledger.multiplies(node, shapes) for node in ledger.Ledger(model).layers)
+    return sum(cost.node_multiplies(node, shapes) for node in ledger.Ledger(model).layers)

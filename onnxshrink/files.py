@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,20 +26,37 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a scratch path; on success move it to ``path``, after any files written beside it."""
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A folder from which files can be moved to ``path`` in one step."""
     check_writable(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".onnxshrink-", dir=path.parent) as folder:
-            scratch = Path(folder, path.name)
-            yield scratch
-            written = sorted(Path(folder).iterdir(), key=lambda file: file == scratch)
-            for file in written:
-                with file.open("rb+") as stream:
-                    os.fsync(stream.fileno())
-            for file in written:
-                file.replace(path.with_name(file.name))
+            yield Path(folder)
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror or error}. Free some space or pick another path."
         ) from error
+
+
+def commit(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Make the moves in order, once all that lies beside the first file is on disk."""
+    for file in moves[0][0].parent.iterdir():
+        with file.open("rb+") as stream:
+            os.fsync(stream.fileno())
+    for file, place in moves:
+        file.replace(place)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch path; on success move it to ``path``."""
+    with scratch_beside(path) as folder:
+        yield folder / path.name
+        commit([(folder / path.name, path)])
+
+
+def no_scratch_space(cause: object) -> UsageError:
+    return UsageError(
+        f"Cannot write scratch data to {tempfile.gettempdir()}: {cause}. "
+        "Free some space there or set TMPDIR to another folder."
+    )

@@ -15,7 +15,7 @@ from onnxshrink.gate import Gate
 from onnxshrink.job import Job, prepare_job
 from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track
-from onnxshrink.runtime.session import Session
+from onnxshrink.runtime.session import load_given
 from onnxshrink.runtime.tryout import try_out
 from onnxshrink.settings import Settings
 
@@ -42,11 +42,11 @@ def prepare_trial(
     """The job's ``judge`` has all samples as given, and its ``fit`` the same without padding."""
     if data is None:
         return prepare_job(model, None, None, metric, settings, track)
-    samples = load_samples(data, inputs_of(model))
+    samples = try_out(load_samples(data, inputs_of(model)), load_given(model))
+    given = replace(samples, tokens=())
     # A few samples settle the metric. A job wants to share them out, so one alone is repeated.
-    few = spread(samples, _GLANCE) if len(samples) > 1 else samples.pick([0, 0])
+    few = spread(given, _GLANCE) if len(given) > 1 else given.pick([0, 0])
     feeds = (feed if labels is None else feed | {LABELS: labels} for feed, labels, _ in few)
     job = prepare_job(model, None, feeds, metric, settings, track)
-    samples = try_out(samples, Session(model, as_written=True))
-    whole = job.afford(replace(samples, tokens=()), 0, len(samples))
+    whole = job.afford(given, 0, len(given))
     return replace(job, fit=samples, judge=Gate(model, job.metric, whole, track))

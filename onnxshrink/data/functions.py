@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxshrink.errors import DataError, InputError
+from onnxshrink.errors import InputError
 
 
 def split_function(spec: str | Path) -> tuple[Path, str] | None:
@@ -21,16 +21,21 @@ def split_function(spec: str | Path) -> tuple[Path, str] | None:
 
 
 @contextmanager
-def user_function(file: Path, name: str) -> Iterator[Callable[[], Any]]:
-    """While this lasts the file can import its neighbours, and its faults are ``DataError``s."""
+def user_function(
+    file: Path, name: str, contract: str, fault: type[InputError]
+) -> Iterator[Callable[..., Any]]:
+    """While this lasts the file can import its neighbours, and its errors become ``fault``.
+
+    ``contract`` says what the function must do.
+    """
     if not file.is_file():
-        raise DataError(f"The file {file} does not exist. Check the path.")
+        raise fault(f"The file {file} does not exist. Check the path.")
     folder = str(file.resolve().parent)
     sys.path.insert(0, folder)
     try:
         function = runpy.run_path(str(file)).get(name)
         if not callable(function):
-            raise DataError(f"{file} has no function {name!r}. Define it, to return the samples.")
+            raise fault(f"{file} has no function {name!r}. Define it, to {contract}.")
         yield function
     except InputError:
         raise
@@ -38,9 +43,6 @@ def user_function(file: Path, name: str) -> Iterator[Callable[[], Any]]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(file)]
         where = f" in line {lines[-1]}" if lines else ""
-        raise DataError(
-            f"{file}:{name} failed{where}: {error!r}. It must take no arguments, and return or "
-            "yield the samples."
-        ) from error
+        raise fault(f"{file}:{name} failed{where}: {error!r}. It must {contract}.") from error
     finally:
         sys.path.remove(folder)

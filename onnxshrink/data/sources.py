@@ -62,7 +62,8 @@ def _load(source: Any, inputs: list[Input]) -> Samples:
     if isinstance(source, str | os.PathLike):
         if (named := split_function(Path(source))) is None:
             return from_path(Path(source), inputs)
-        with user_function(*named) as function:
+        contract = "take no arguments, and return or yield the samples"
+        with user_function(*named, contract, DataError) as function:
             return _load(function(), inputs)
     if callable(source) and not isinstance(source, Iterable):
         return _load(source(), inputs)

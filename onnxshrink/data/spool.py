@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from onnxshrink.errors import UsageError
+from onnxshrink.files import no_scratch_space
 
 T = TypeVar("T")
 
@@ -30,11 +30,9 @@ class Spool(Generic[T]):
         offset = self._file.seek(0, os.SEEK_END)
         try:
             pickle.dump(item, self._file, protocol=5)
+            self._file.flush()
         except OSError as error:
-            raise UsageError(
-                f"Cannot write scratch data to {tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space there or set TMPDIR to another folder."
-            ) from error
+            raise no_scratch_space(error.strerror) from error
         self._offsets.append(offset)
 
     def repeat(self, count: int) -> None:

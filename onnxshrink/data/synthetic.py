@@ -15,7 +15,8 @@ from onnxshrink.data.spool import Spool
 from onnxshrink.errors import UsageError
 
 _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 64, 224, 3
-_MOST_ELEMENTS = 2**31
+#: Of one made-up input, of which up to 128 are kept.
+MOST_MADE_UP = 2**28
 _PASS_INDICES = (
     *("Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Slice"),
     *("Concat", "Expand", "Where", "Clip", "Min", "Max", "Gather"),
@@ -29,12 +30,19 @@ def check_shapes(inputs: list[Input], shapes: Shapes) -> None:
             raise UsageError(
                 f"The input shape names {name!r}, but the inputs are {', '.join(map(repr, specs))}."
             )
-        if math.prod(shape) > _MOST_ELEMENTS:
-            raise UsageError(f"The shape {list(shape)} has over 2^31 elements. Give a smaller one.")
+        _check_size(name, shape)
         if not specs[name].fits(shape):
             raise UsageError(
                 f"The shape {list(shape)} does not fit {name!r}, which is {specs[name].describe()}."
             )
+
+
+def _check_size(name: str, shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MOST_MADE_UP:
+        raise UsageError(
+            f"The shape {list(shape)} of {name!r} has over {MOST_MADE_UP:,} elements, the limit "
+            "for a made-up input. Give a smaller one with --input-shape, or samples with --data."
+        )
 
 
 class Style(NamedTuple):
@@ -65,6 +73,8 @@ def synthetic_samples(
         (spec, shapes.get(spec.name) or _guess_shape(spec, sizes), _table_rows(values[spec.name]))
         for spec in inputs
     ]
+    for spec, shape, _ in plans:
+        _check_size(spec.name, shape)
     records = Spool(
         Batch({spec.name: _fill(spec, shape, rows, style, rng) for spec, shape, rows in plans})
         for _ in range(count)

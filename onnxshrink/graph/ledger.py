@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxshrink.arrays import Shapes
 from onnxshrink.graph import cost
-from onnxshrink.graph.edit import CONTRIB, Editor, name_of, required
+from onnxshrink.graph.edit import Editor, name_of
 from onnxshrink.graph.segment import subgraphs
 
-_FUSED_PRODUCTS = (
-    *("FusedMatMul", "FusedGemm", "QGemm", "MatMulNBits", "MatMulBnb4"),
-    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
-)
 _PRODUCTS = {
     *("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedConv", "LSTM", "GRU", "RNN"),
-    *("Attention", *_FUSED_PRODUCTS, *cost.INTEGER_KERNELS),
+    *("Attention", *cost.FUSED_PRODUCTS, *cost.INTEGER_KERNELS),
 }
 _LOOKUPS = ("Gather", "GatherND", "GatherBlockQuantized", "EmbedLayerNormalization")
 _LEAST_TABLE = 256  # Bytes. Smaller constants that are looked up in are shapes and the like.
@@ -92,21 +86,4 @@ def _attribute_bytes(node: ir.Node) -> int:
     return sum(attribute.as_tensor().nbytes for attribute in tensors)
 
 
-def multiplies(node: ir.Node, shapes: Shapes) -> int:
-    """As ``cost.multiplies`` counts them, and also of onnxruntime's own operators."""
-
-    def shape(index: int) -> tuple[int, ...]:
-        return shapes.get(name_of(required(node, index)), (0, 0))
-
-    if node.domain != CONTRIB:
-        return cost._node_multiplies(node, shapes)
-    produced = cost.elements(node.outputs[0], shapes)
-    if node.op_type in _FUSED_PRODUCTS:
-        return produced * shape(0)[-2 if node.attributes.get_int("transA", 0) else -1]
-    if node.op_type == "FusedConv":
-        return produced * math.prod(shape(1)[1:])
-    if node.op_type in ("Attention", "QAttention"):
-        return math.prod(shape(0)[:2]) * math.prod(shape(1)) + 2 * produced * shape(0)[1]
-    if node.op_type == "DynamicQuantizeLSTM":
-        return math.prod(shape(0)[:2]) * (math.prod(shape(1)) + math.prod(shape(2)))
-    return 0
+multiplies = cost.node_multiplies

@@ -17,12 +17,12 @@ from onnxshrink.metrics.cosine import Cosine
 from onnxshrink.metrics.custom import Custom, ScoreFunction
 from onnxshrink.metrics.error import Error
 from onnxshrink.metrics.perplexity import Perplexity
-from onnxshrink.metrics.top1 import Top1
+from onnxshrink.metrics.top1 import ABOVE_CHANCE, Top1
 
 NAMES = ("auto", "top1", "cosine", "error", "perplexity")
 Run: TypeAlias = Callable[[Feed], dict[str, Any]]
 
-_GLANCE, _ABOVE_CHANCE = 64, 0.2
+_GLANCE = 64
 
 
 def choose_metric(
@@ -50,12 +50,20 @@ def choose_metric(
     }
     scores = next(iter(hints or floats), None)
     if request == "auto" and scores is None:
-        return Error(), "the model has no float output"
+        return Error(), "the model has no float tensor as an output"
     if request == "auto" and scores is not None:
+        if any(not isinstance(found, np.ndarray) for found in outputs.values()):
+            return Error(), "the model has several outputs"
         return _automatic(scores, hints, floats, samples, run)
+    if scores is None and request == "top1":
+        scores = next((name for name, found in outputs.items() if _are_maps(found)), None)
     if scores is None:
         raise UsageError(f"The metric {request} needs a float output. Use the metric error.")
     return Top1(scores) if request == "top1" else Perplexity(scores), f"as asked, on {scores}"
+
+
+def _are_maps(output: Any) -> bool:
+    return isinstance(output, list) and bool(output) and isinstance(output[0], dict)
 
 
 def _automatic(
@@ -84,7 +92,7 @@ def _predicts_labels(scores: str, samples: Samples, run: Run) -> bool:
     except DataError:
         return False
     chance = 100 / max(pairs[0].expected[scores].shape[-1], 2)
-    return bool(accuracy > chance + _ABOVE_CHANCE * (100 - chance))
+    return bool(accuracy > chance + ABOVE_CHANCE * (100 - chance))
 
 
 def _hint(output: ir.Value) -> str | None:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-import runpy
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxshrink.data.functions import user_function
 from onnxshrink.data.signature import LABELS
 from onnxshrink.errors import UsageError
 from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
 
 #: Takes the outputs by name, and the inputs and labels by name, of all judged samples.
 ScoreFunction: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], float]
+_CONTRACT = "take (outputs, data), two dicts of arrays, and return a number"
 
 
 class Custom(Metric):
@@ -30,15 +31,8 @@ class Custom(Metric):
     def from_file(cls, spec: str) -> Custom:
         """Load ``FILE.py:FUNC``."""
         file, _, name = spec.rpartition(":")
-        if not Path(file).is_file():
-            raise UsageError(f"The metric's file {file} does not exist. Check the path.")
-        try:
-            function = runpy.run_path(file).get(name)
-        except Exception as error:
-            raise UsageError(f"Loading the metric's file {file} failed: {error!r}.") from error
-        if not callable(function):
-            raise UsageError(f"{file} has no function {name!r}. Define {name}(outputs, data).")
-        return cls(function)
+        with user_function(Path(file), name, _CONTRACT, UsageError) as function:
+            return cls(function)
 
     def judge(self, pairs: Iterable[Pair]) -> Score:
         batches, expected, actual = zip(*pairs, strict=True)
@@ -62,8 +56,8 @@ class Custom(Metric):
             return float(self._function(outputs, data))
         except Exception as error:
             raise UsageError(
-                f"The metric {self.name} failed: {error!r}. It must take (outputs, data), two "
-                "dicts of arrays, and return a number. If it reads labels, all samples need them."
+                f"The metric {self.name} failed: {error!r}. It must {_CONTRACT}. If it reads "
+                "labels, all samples need them."
             ) from error
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -14,10 +16,16 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxshrink.arrays import Feed
+from onnxshrink.errors import ModelError, UsageError
+from onnxshrink.files import no_scratch_space
 from onnxshrink.graph.cost import INTEGER_KERNELS
-from onnxshrink.graph.io import tensor_bytes, without_weights, write_model
+from onnxshrink.graph.io import is_big, tensor_bytes, without_weights
+from onnxshrink.graph.protos import deserialize
+from onnxshrink.runtime.big import on_disk
 
 VERSION: str = ort.__version__
+#: The environment variable that lists libraries of custom operators.
+CUSTOM_OPS = "ONNXSHRINK_CUSTOM_OPS"
 
 
 class RunError(RuntimeError):
@@ -62,15 +70,17 @@ class Session:
             for key, value in (("file_name", "weights"), ("min_size_in_bytes", "1024")):
                 key = f"session.optimized_model_external_initializers_{key}"
                 options.add_session_config_entry(key, value)
+        _register_libraries(options)
         with ExitStack() as stack:
             source: bytes | Path
-            if (parts := without_weights(model)) is None:
-                scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-                source = Path(stack.enter_context(scratch), "model.onnx")
-                write_model(model, source)
+            if is_big(model):
+                # An arena would keep, rounded up, what a run needs to turn or decode a weight.
+                options.enable_cpu_mem_arena = not as_written
+                source = stack.enter_context(on_disk(model, None if as_written else evaluate))
             else:
                 # Handing weights over is several times quicker than serialising them.
-                source, arrays = parts[0].SerializeToString(), parts[1]
+                proto, arrays = without_weights(model)
+                source = proto.SerializeToString()
                 self._weights = list(map(ort.OrtValue.ortvalue_from_numpy, arrays.values()))
                 if arrays:
                     options.add_external_initializers(list(arrays), self._weights)
@@ -79,7 +89,7 @@ class Session:
                     source, options, providers=["CPUExecutionProvider"], enable_fallback=False
                 )
             except Exception as error:
-                raise RunError(str(error)) from error
+                raise _explained(error, dump) from error
         self._outputs = [output.name for output in self.native.get_outputs()]
 
     def run(self, feed: Feed) -> dict[str, Any]:
@@ -88,6 +98,48 @@ class Session:
             return dict(zip(self._outputs, self.native.run(self._outputs, feed), strict=True))
         except Exception as error:
             raise RunError(str(error)) from error
+
+
+def load_given(model: ir.Model, label: str = "the model", *, as_written: bool = True) -> Session:
+    """A session of a model that the user has brought, and whose faults are theirs."""
+    try:
+        return Session(model, as_written=as_written)
+    except RunError as error:
+        remedy = "" if CUSTOM_OPS in str(error) else " Export it again."
+        raise ModelError(f"onnxruntime cannot load {label}: {error}{remedy}") from error
+
+
+def evaluate(model: ir.Model) -> dict[str, Any] | None:
+    """The outputs of a model without inputs, or None if onnxruntime cannot give them."""
+    try:
+        return Session(model, as_written=True).run({})
+    except RunError:
+        return None
+
+
+def _register_libraries(options: ort.SessionOptions) -> None:
+    for library in filter(None, os.environ.get(CUSTOM_OPS, "").split(os.pathsep)):
+        try:
+            options.register_custom_ops_library(os.path.abspath(library))
+        except Exception as error:
+            raise UsageError(
+                f"Cannot load {library}, which {CUSTOM_OPS} names: {error}. Give the path of a "
+                "library of custom operators for onnxruntime."
+            ) from error
+
+
+def _explained(error: Exception, dump: Path | None) -> Exception:
+    """Why a model did not load. onnxruntime tells that by its words alone."""
+    message = str(error)
+    if isinstance(error, MemoryError) or "bad_alloc" in message:
+        return MemoryError(message)
+    if "is not a registered function/op" in message:
+        message += f". For a custom operator, set {CUSTOM_OPS} to the path of its library."
+    if dump is not None and re.search(
+        "Failed writing|serialization failed|Failed to write", message
+    ):
+        return no_scratch_space("onnxruntime could not finish a file")
+    return RunError(message)
 
 
 @dataclass(frozen=True)
@@ -110,7 +162,7 @@ class Loaded:
 
 def read_dump(path: Path) -> ir.Model:
     """The graph that a session has dumped. Its large tensors have shapes, but no content."""
-    return ir.serde.deserialize_model(onnx.load(path, load_external_data=False))
+    return deserialize(onnx.load(path, load_external_data=False))
 
 
 def loaded(model: ir.Model) -> Loaded:

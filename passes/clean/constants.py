@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from itertools import chain
 
 import onnx_ir as ir
 from onnxscript.optimizer import fold_constants_ir
-from scipy.cluster.hierarchy import DisjointSet
 
 from onnxshrink.graph.edit import Editor, is_constant, is_op, name_of, remove_unused
+from onnxshrink.graph.expressions import NEVER_FOLDED, SMALL, computing, constant_expressions
+from onnxshrink.graph.io import is_big
 from onnxshrink.graph.opset import opset
-from onnxshrink.graph.segment import ancestors, segment
+from onnxshrink.graph.paging import LARGE
 from onnxshrink.runtime.session import Session
 
-#: Bytes by which folding may grow a constant: shapes, axes and scalars.
-SMALL = 256
 _UNBOUNDED = 1 << 62
-#: Quantized models stay as they are, for onnxruntime to fuse. The rest differ from run to run.
-_NEVER = ("QuantizeLinear", "DequantizeLinear", "Bernoulli", "Multinomial", "Dropout")
 
 
 def fold_constants(model: ir.Model) -> None:
@@ -55,10 +53,15 @@ def _shrinks(nodes: set[ir.Node], results: Iterable[ir.Value]) -> bool:
 
 
 def _fold_nodes(model: ir.Model) -> None:
+    # The library keeps its results in memory, so a big model's weights wait for the next step.
+    most = LARGE if is_big(model) else math.inf
+
     def should_fold(node: ir.Node) -> bool:
+        if node.graph is model.graph and any(most < _bytes(value) for value in node.outputs):
+            return False
         # The library computes these as opset 13 defines them, whatever the model's opset.
         redefined = opset(model) < 13 and is_op(node, "Softmax", "LogSoftmax", "Hardmax")
-        plain = len(node.outputs) == 1 and not redefined and not is_op(node, *_NEVER)
+        plain = len(node.outputs) == 1 and not redefined and not is_op(node, *NEVER_FOLDED)
         return plain and _shrinks({node}, node.outputs)
 
     fold_constants_ir(
@@ -68,36 +71,17 @@ def _fold_nodes(model: ir.Model) -> None:
 
 def _fold_expressions(model: ir.Model) -> bool:
     """What pays only as a whole: packed weights shared out, weight norm, an unmerged adapter."""
-    expressions: DisjointSet[ir.Node] = DisjointSet()
-    first_reader: dict[ir.Value, ir.Node] = {}
-    for node in model.graph:
-        inputs = [value for value in node.inputs if value is not None]
-        nested = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
-        if node.domain or nested or is_op(node, *_NEVER) or node.op_type.startswith("Random"):
-            continue
-        if inputs and all(is_constant(v) or v.producer() in expressions for v in inputs):
-            expressions.add(node)
-            for value in inputs:
-                if value.producer() or _bytes(value) > SMALL:
-                    expressions.merge(
-                        node, value.producer() or first_reader.setdefault(value, node)
-                    )
-    found: list[ir.Value] = []
-    for nodes in expressions.subsets():
-        results = {
-            value
-            for node in nodes
-            for value in node.outputs
-            if value.is_graph_output() or not nodes.issuperset(value.consumers())
-        }
-        if _shrinks(nodes, results) and all(_in_numpy(value) for value in results):
-            found += results
+    found = [
+        results
+        for nodes, results in constant_expressions(model)
+        if _shrinks(nodes, results) and all(_in_numpy(value) for value in results)
+    ]
     if not found:
         return False
-    found.sort(key=name_of)
-    arrays = Session(segment(model, ancestors(found), found), as_written=True).run({})
     editor = Editor(model)
-    for value in found:
-        editor.replace(value, editor.constant(model.graph, arrays[name_of(value)], "c"))
+    for results in found if is_big(model) else [sorted(chain(*found), key=name_of)]:
+        arrays = Session(computing(model, results), as_written=True).run({})
+        for value in results:
+            editor.replace(value, editor.constant(model.graph, arrays.pop(name_of(value)), "c"))
     remove_unused(model)
     return True

@@ -6,8 +6,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.graph.edit import Editor, remove_unused
+from onnxshrink.graph.expressions import SMALL
 
-from .constants import SMALL, fold_constants
+from .constants import fold_constants
 
 
 def simplify(model: ir.Model) -> None:

@@ -108,3 +108,16 @@ def test_the_estimate_is_unbiased_and_steadier_than_counting_flips(noise, as_pro
 def test_logits_that_only_shrink_lose_nothing():
     old, _, _ = classifier(200, 0)
     assert judge(Top1("y"), old, 0.5 * old).drop == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("favourite", [0, 3])
+def test_wrong_labels_do_not_blind_top1(favourite):
+    rng = np.random.default_rng(0)
+    old = 3 * rng.standard_normal((2000, 10))
+    old[:, 0] += 3 * favourite  # Then shuffled labels are still right for most samples.
+    new = old + 3 * rng.standard_normal(old.shape)
+    wrong, none = (
+        Top1("y").judge([Pair(Batch({}, labels), {"y": old}, {"y": new})])
+        for labels in (np.roll(old.argmax(axis=1), 1) if favourite else old.argmin(axis=1), None)
+    )
+    assert wrong.drop >= none.drop > 5
