@@ -35,10 +35,10 @@ class RunError(RuntimeError):
 class Session:
     """A loaded model.
 
-    ``threads=0`` uses all cores. With ``simulate``, quantize and dequantize nodes are computed as
-    written, which a model that is not yet lowered needs. With ``as_written`` nothing at all is
-    optimised, which loads fastest. ``dump`` receives the graph that really runs, and the
-    folder ``trace`` the profiler's events.
+    ``threads=0`` uses all cores, or ``OMP_NUM_THREADS`` as NumPy and torch do. With ``simulate``,
+    quantize and dequantize nodes are computed as written, which a model that is not yet lowered
+    needs. With ``as_written`` nothing at all is optimised, which loads fastest. ``dump`` receives
+    the graph that really runs, and the folder ``trace`` the profiler's events.
     """
 
     def __init__(
@@ -52,7 +52,8 @@ class Session:
         trace: Path | None = None,
     ) -> None:
         options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
+        most = os.environ.get("OMP_NUM_THREADS", "")
+        options.intra_op_num_threads = threads or (int(most) if most.isdecimal() else 0)
         options.log_severity_level = 4
         if not threads:  # Idle workers would spin while NumPy needs the cores.
             options.add_session_config_entry("session.force_spinning_stop", "1")
