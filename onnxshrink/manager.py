@@ -66,6 +66,9 @@ def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) 
     notes: list[str] = []
     run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
     latency = _latency(job, run, 0.4)
+    while run.fallback and _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
+        run, score = _judged(job, run.fallback(), notes)
+        latency = _latency(job, run, 0.4)
     # Without a grid there are no kernels to give up, and training again would gain nothing.
     stages = {step.stage for step in passes}
     redoable = Stage.GRID in stages or stages == {Stage.LOSSLESS, Stage.STRUCTURE}
@@ -104,11 +107,7 @@ def _within_budget(
             context = Context(job, _budget(limit, passes[index + 1 :]), keep_kernels)
             before, run = run, _apply(job, run, passes[index], context)
             restart = restart or (before if context.steered else None)
-        score = job.judge.measure(run.lowered, "Judging the result")
-        while job.limit is not None and score.drop > job.limit and run.fallback is not None:
-            notes.append(_second_try(score))
-            run = run.fallback()
-            score = job.judge.measure(run.lowered, "Judging the result")
+        run, score = _judged(job, run, notes)
         if job.limit is None or limit is None or score.drop <= job.limit:
             return run, score
         if restart is None or retries == _RETRIES or context.out_of_time():
@@ -119,6 +118,15 @@ def _within_budget(
         notes.append(_second_try(score))
         run, retries = restart, retries + 1
         limit = min(limit, believed) * min(0.6, max(job.limit / score.drop, 0.2))
+
+
+def _judged(job: Job, run: Run, notes: list[str]) -> tuple[Run, Score]:
+    """The run or, if the gate refuses that, the first of its fallbacks that passes."""
+    score = job.judge.measure(run.lowered, "Judging the result")
+    if job.limit is None or score.drop <= job.limit or run.fallback is None:
+        return run, score
+    notes.append(_second_try(score))
+    return _judged(job, run.fallback(), notes)
 
 
 def _second_try(score: Score) -> str:

@@ -2,10 +2,24 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def quick_timing(monkeypatch):
-    """Time each model for a moment only, and never let a busy machine change a result."""
+def made_up_timing(monkeypatch):
+    """Never let a busy machine change a result: a model takes time in step with its weights."""
     from onnxshrink import manager
-    from onnxshrink.runtime.timing import latencies
+    from onnxshrink.graph.io import tensor_bytes
+    from onnxshrink.passes.auto import prices
+    from onnxshrink.runtime import timing
+    from onnxshrink.runtime.attribution import layer_times
 
-    monkeypatch.setattr(manager, "latencies", lambda *args: latencies(*args[:3], 0.001))
+    def latencies(models, *_):
+        return [1e-5 + 1e-9 * tensor_bytes(model) for model in models]
+
+    def times(model, work, *args):
+        found = layer_times(model, work, *args)
+        found.layers.update((node, 1e-9 * work[node]) for node in found.layers)
+        found.others.clear()
+        return found
+
+    monkeypatch.setattr(manager, "latencies", latencies)
     monkeypatch.setattr(manager, "_SLOWER_BY", 1e9)
+    monkeypatch.setattr(timing, "latencies", latencies)
+    monkeypatch.setattr(prices, "layer_times", times)

@@ -6,11 +6,14 @@ All their inputs are constant, so onnxruntime runs them once, at load.
 each field of all codes is one uint8 tensor. So ``b`` bits take ``b / 8`` of a byte for any ``b``.
 
 **Variable length** (Rice's code). Codes are ranked by how often they occur. The low bits of each
-rank are stored at a fixed width, and the rest in unary: as the gaps between the ones of a bit
-string, which NonZero finds.
+rank are stored at a fixed width, and the rest in unary: as runs of zeros in a bit string, each
+ended by a one. The ones ahead of a bit tell whose it is, and a scatter counts each code's bits.
+NonZero would be simpler, but onnxruntime folds nothing whose size depends on the data.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,11 +23,11 @@ from onnxshrink.graph.edit import Editor
 from onnxshrink.graph.opset import opset
 from onnxshrink.solve.grids import IntGrid
 
-#: From which on there is arithmetic on uint8.
-OPSET = 14
+#: From which on there is arithmetic on uint8, and a scatter that adds.
+OPSET = 16
 _NODE_BYTES = 1000  # About what the operators for one tensor add to a file.
-#: onnxruntime folds no tensor above 1 GiB, and NonZero gives eight bytes for each code.
-_MOST_CODES = 2**27 - 2
+#: onnxruntime folds no tensor above 1 GiB, and unpacking takes four bytes for each entry.
+_MOST_ENTRIES = 2**28 - 8
 
 
 def _ranked(codes: Array) -> tuple[Array, Array, int, int]:
@@ -47,8 +50,19 @@ class Packer:
     def __init__(self, editor: Editor, graph: ir.Graph, name: str) -> None:
         self._editor, self._graph, self._name, self._first = editor, graph, name, graph[0]
 
-    def op(self, op_type: str, *inputs: ir.Value | Array, **attributes: object) -> ir.Value:
-        return self._editor.op(self._first, op_type, *inputs, **attributes)
+    def op(self, op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
+        """These nodes are many, so they go without names and share their small constants."""
+        values = [self._shared(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        node = self._editor.node(self._first, op_type, values, **attributes)
+        node.name = None
+        return node.outputs[0]
+
+    def _shared(self, array: Array) -> ir.Value:
+        known = self._graph.meta.setdefault("packing", {})
+        if (key := (array.dtype, array.shape, array.tobytes())) not in known:
+            known[key] = self._editor.constant(self._graph, array, "c")
+        value: ir.Value = known[key]
+        return value
 
     def plain(self, array: Array) -> ir.Value:
         return self._editor.constant(self._graph, array, self._name)
@@ -63,11 +77,12 @@ class Packer:
 
     def codes(self, codes: Array, grid: IntGrid) -> ir.Value:
         """A value that holds ``codes``, stored in as few bits as the grid allows."""
-        table, bits = grid.levels, grid.bits * codes.size
+        if not grid.narrow or opset(self._editor.model) < OPSET:
+            return self.plain(codes)
+        table, bits, low = grid.levels, grid.bits * codes.size, grid.bits - 1
         if grid.coded:
             table, ranks, low, bits = _ranked(codes)
-        small = bits / 8 + _NODE_BYTES < codes.nbytes and codes.size <= _MOST_CODES
-        if not grid.narrow or not small or opset(self._editor.model) < OPSET:
+        if bits / 8 + _NODE_BYTES >= codes.nbytes or bits - low * codes.size > _MOST_ENTRIES:
             return self.plain(codes)
         if grid.coded:
             places = self._rice(ranks[codes.view(np.uint8).ravel()], low)
@@ -80,13 +95,16 @@ class Packer:
     def _rice(self, ranks: Array, low: int) -> ir.Value:
         """The ranks plus ``2**low``, modulo 256."""
         ends = np.cumsum((ranks >> low) + np.int64(1))
-        string = np.zeros(ends[-1] + 1, np.uint8)
-        string[0] = string[ends] = 1
-        found = self.op("NonZero", self._field(string, 1))
-        found = self.op("Reshape", self.op("Cast", found, to=ir.DataType.UINT8), _ints(-1))
-        later = self.op("Slice", found, _ints(1), _ints(len(ranks) + 1))
-        gaps = self.op("Sub", later, self.op("Slice", found, _ints(0), _ints(-1)))
-        return self._fields(ranks, low, gaps)
+        string = np.zeros(ends[-1], np.uint8)
+        string[ends - 1] = 1
+        bits = self.op("Cast", self._field(string, 1), to=ir.DataType.INT32)
+        owners = self.op("CumSum", bits, np.array(0, np.int64), exclusive=1)
+        zeros, ones = (
+            self.op("Expand", np.array(fill, np.uint8), _ints(len(like)))
+            for fill, like in enumerate((ranks, string))
+        )
+        lengths = self.op("ScatterElements", zeros, owners, ones, reduction="add")
+        return self._fields(ranks, low, lengths)
 
     def _fields(self, numbers: Array, bits: int, above: ir.Value | None = None) -> ir.Value:
         """The low ``bits`` of the numbers, appended to the bits of ``above``."""

@@ -38,6 +38,8 @@ def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Cont
     Of very many groups only some are probed, and each other takes the last factor that was found.
     """
     job = context.job
+    if not site.groups:
+        return {}
     assert job.fit is not None
     steering = replace(job.tune.samples, tokens=job.fit.tokens).head(_MOST)
     samples = job.afford(steering, _WORK / min(len(site.groups), MAX_PROBES), _LEAST)

@@ -11,7 +11,7 @@ from onnxshrink.allocator import Plan
 from onnxshrink.contract import Outcome
 from onnxshrink.graph import fake
 from onnxshrink.graph.block_kernels import can_serve
-from onnxshrink.graph.edit import Editor, name_of
+from onnxshrink.graph.edit import Editor, is_op, name_of
 from onnxshrink.graph.fake import Kernel
 from onnxshrink.graph.layers import Kind, Layer, find_layers
 from onnxshrink.runtime.walk import Walk
@@ -24,6 +24,17 @@ from .survey import Survey
 from .weights import round_weight, store_as_half
 
 _BACKED_OFF = "backed off for quality"
+
+
+def _read_otherwise(candidate: Candidate) -> bool:
+    """Whether anything but its layers reads the weight, and so would need another copy."""
+    layers, values = {layer.node for layer in candidate.readers}, [candidate.lead.weight]
+    for value in values:
+        others = [node for node in value.consumers() if node not in layers]
+        if value.is_graph_output() or not all(is_op(node, "Transpose", "Cast") for node in others):
+            return True
+        values += [node.outputs[0] for node in others]
+    return False
 
 
 @dataclass
@@ -99,7 +110,11 @@ class Builder:
                 integer[treatment.mode] += twin.integer_readers
             elif treatment.mode is Mode.WEIGHT_ONLY and twin.block and blocks:
                 fits = treatment.bits <= 8 and not treatment.coded
-                fits = fits and can_serve(twin.readers, twin.lead.layout, twin.block)
+                fits = (
+                    fits
+                    and not _read_otherwise(twin)
+                    and can_serve(twin.readers, twin.lead.layout, twin.block)
+                )
                 for layer in twin.readers * fits:
                     fake.set_kernel(layer, Kernel.BLOCKS)
         regions = Regions(editor.model, integer[Mode.STATIC], survey.shapes, survey.usable)

@@ -40,6 +40,10 @@ def working_model(monkeypatch):
         ("residual_net", "mode=static:weights=asymmetric:granularity=tensor"),
         ("mobile_block", "mode=static"),
         ("dead_channels", "mode=static"),
+        ("residual_net", "mode=static:bits=3"),
+        ("residual_net", "mode=static:scale=pow2"),
+        ("odd_sizes", "mode=weight-only:bits=4:block=16:weights=asymmetric"),
+        ("residual_net", "mode=weight-only:bits=3:block=16"),
         ("u8s8_saturation", "mode=static"),
         ("u8s8_saturation", "mode=dynamic"),
         ("tied_embedding", "mode=weight-only"),
@@ -66,7 +70,7 @@ def test_torch_and_onnxruntime_agree_after_every_parameter_has_moved(working_mod
             matrix = gridded.layout.to_matrix(content(weight))
             assert np.array_equal(gridded.grid.nearest(matrix), matrix)
             old = fake.grid_of(start.graph.initializers[weight.name])
-            assert not np.array_equal(gridded.grid.scale, old.grid.scale)
+            assert np.array_equal(gridded.grid.scale, old.grid.scale) == ("pow2" in options)
 
 
 def test_gradients_reach_the_weights_and_both_kinds_of_scale(working_model):

@@ -1,0 +1,174 @@
+"""The search, from the outside. Time is made up here, from the size of a model: see conftest."""
+
+import time
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxshrink
+from onnxshrink.gate import Gate
+from onnxshrink.metrics.base import Score
+from onnxshrink.runtime import timing
+from tests.cases import CASES, Builder
+from tests.helpers import error, integer_kernels, interface, run
+from tests.kinds import KINDS
+from tests.levels import correlated
+from tests.stacks import parsed
+
+GRAPHS = CASES | KINDS
+QUICK = "auto:train=false"
+
+
+def wide():
+    b = Builder(0)
+    x = b.op("Relu", b.dense(b.input(256), 256, 384))
+    b.dense(b.op("Relu", b.dense(x, 384, 384)), 384, 16, "y")
+    return b.finish(y=("N", 16))[0]
+
+
+MODEL, DATA, NEW = wide(), correlated(256, 2048), correlated(256, 512, seed=2)
+
+
+def search(passes=QUICK, **options):
+    return onnxshrink.optimize(MODEL, passes, **{"data": DATA, "max_drop": 12, **options})
+
+
+@pytest.mark.parametrize("goal", ["speed", "size"])
+def test_it_beats_quant_alone_within_the_budget_on_new_samples(goal):
+    plain, found = search("quant"), search(goal=goal)
+    assert found.model.ByteSize() < 0.6 * plain.model.ByteSize()
+    assert goal == "size" or found.report.after.multiplies < 0.6 * plain.report.after.multiplies
+    assert error(MODEL, found.model, NEW) < 0.12
+    (chosen,) = (point for point in found.report.passes[1].frontier if point.chosen)
+    assert chosen.bytes == found.model.ByteSize()
+
+
+def test_it_is_the_default():
+    assert onnxshrink.optimize(MODEL).report.passes[-1].spec == "auto"
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_every_graph(name):
+    model, feeds = GRAPHS[name]()
+    goal = ("speed", "size")[len(name) % 2]
+    result = onnxshrink.optimize(model, QUICK, data=feeds, goal=goal).model
+    onnx.checker.check_model(result, full_check=True)
+    assert interface(result) == interface(model)
+    assert error(model, result, feeds) <= 0.055
+    assert result.ByteSize() <= 0.8 * model.ByteSize()
+
+
+def test_with_nothing_to_gain_the_input_comes_back():
+    model = parsed("(float[n,4] x) => (float[n,4] y)", "y = Relu(x)", {})
+    result = onnxshrink.optimize(model)
+    assert result.model.ByteSize() <= model.ByteSize()
+    assert (
+        result.report.quality.drop == 0
+        and "No model was found" in result.report.passes[1].notes[-1]
+    )
+
+
+def test_kernels_that_measure_slower_are_not_used(monkeypatch):
+    def slow_integers(models, *_):
+        operators = [{node.op_type for node in model.graph} for model in models]
+        return [1 + any("Quantize" in each for each in found) for found in operators]
+
+    monkeypatch.setattr(timing, "latencies", slow_integers)
+    result = search(data=None)
+    assert not integer_kernels(result.model) and result.model.ByteSize() < MODEL.ByteSize() / 3
+
+
+@pytest.mark.parametrize("label", ["Rounding weights", "Ranking channels"])
+def test_ctrl_c_gives_the_best_so_far(label):
+    def progress(items, what):
+        if what == label:
+            raise KeyboardInterrupt
+        return items
+
+    result = search(progress=progress)
+    assert "interrupted" in " ".join(result.report.passes[1].notes)
+    assert (result.model.ByteSize() < MODEL.ByteSize() / 3) == (label == "Ranking channels")
+    assert error(MODEL, result.model, NEW) < 0.05
+
+
+def test_the_time_limit_ends_a_step_midway(monkeypatch):
+    clock, late, seen = time.monotonic, [], []
+
+    def progress(items, what):
+        seen.append(what)
+        late.extend([1e4] * (what == "Ranking channels"))
+        return items
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(late))
+    result = search(progress=progress)
+    assert "time limit" in result.report.passes[1].notes[0] and "Refitting layers" not in seen
+    assert result.model.ByteSize() < MODEL.ByteSize() / 3
+
+
+def test_a_model_that_the_judge_refuses_gives_way_to_the_one_before(monkeypatch):
+    measure, judged = Gate.measure, []
+
+    def strict(self, model, label):
+        judged.extend([model] * (label == "Judging the result"))
+        return Score(99, 0) if judged == [model] else measure(self, model, label)
+
+    monkeypatch.setattr(Gate, "measure", strict)
+    report = search().report
+    assert len(judged) == 2 and report.quality.passed and "have had a say" in report.notes[0]
+    assert [p.chosen for p in report.passes[1].frontier].index(True) < len(
+        report.passes[1].frontier
+    ) - 1
+
+
+@pytest.mark.parametrize(
+    ("target", "most"), [("300KB", 300_000), ("130 kb", 130_000), (30_000, 30_000)]
+)
+def test_a_target_size_is_reached_and_not_overdone(target, most):
+    assert 0.7 * most < search(target_size=target, max_drop="off").model.ByteSize() <= most
+
+
+def test_a_target_speedup_is_reached_with_less_loss_for_a_smaller_one():
+    mild, bold = (search(target_speedup=x, max_drop="off").report for x in ("2x", 8))
+    assert bold.before.latency_ms / bold.after.latency_ms >= 8
+    assert mild.quality.drop < bold.quality.drop
+
+
+@pytest.mark.parametrize(
+    ("target", "limit", "why"), [("1KB", "off", "asked for"), ("30KB", 1, "budget")]
+)
+def test_a_target_out_of_reach_is_refused(target, limit, why):
+    with pytest.raises(onnxshrink.BudgetError, match=why):
+        search(target_size=target, max_drop=limit)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_size": "big"}, "10MB"),
+        ({"target_speedup": 0}, "target-speedup"),
+        ({"target_size": 1, "target_speedup": 2}, "either"),
+        ({"target_size": 1, "passes": "quant"}, "Only auto"),
+    ],
+)
+def test_bad_targets(options, message):
+    with pytest.raises(onnxshrink.UsageError, match=message):
+        search(**options)
+
+
+def test_a_users_score_sees_the_rows_of_each_feed_together():
+    def pairs(outputs, data):
+        assert (data["labels"][0::2] == data["labels"][1::2]).all()
+        return -float(np.abs(outputs["y"] - run(MODEL, {"x": data["x"]})[0]).mean())
+
+    feeds = [
+        {"x": x, "labels": np.full(2, n)} for n, x in enumerate(DATA["x"][:200].reshape(-1, 2, 256))
+    ]
+    assert search("quant", data=feeds, metric=pairs, max_drop=1).report.quality.samples == 20
+
+
+def test_training_between_steps_goes_further():
+    pytest.importorskip("torch")
+    at_once, in_steps = search(max_drop=25), search("auto", max_drop=25)
+    assert in_steps.report.after.multiplies < at_once.report.after.multiplies
+    assert in_steps.report.passes[1].curve and error(MODEL, in_steps.model, NEW) < 0.25
