@@ -58,6 +58,8 @@ def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) 
 
     Where a result is too lossy or too slow, and a pass had a choice, redo it.
     """
+    for step in passes:
+        job = step.resume(job)
     source = student or job.original
     cleaned = _apply(job, Run(source, source, 0), passes[0], Context(job, None))
     _check_exclusions(job, cleaned.model)

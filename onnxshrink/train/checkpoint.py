@@ -16,14 +16,17 @@ from onnxshrink.errors import UsageError
 from onnxshrink.files import staged
 from onnxshrink.ranks import rank
 
-FORMAT, VERSION = "onnxshrink checkpoint", 1
+FORMAT, VERSION = "onnxshrink checkpoint", 2
+#: Has the same fields. With the gate off, its runs also fitted on the samples that steer.
+FIRST_VERSION = 1
 _REMEDY = "Delete it or name another file."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     path: Path
     run: str  #: A digest of all that decides the course of training.
+    version: int = VERSION  #: A resumed run keeps its own.
 
     def load(self) -> dict[str, Any] | None:
         """The saved state, or None if there is no file yet."""
@@ -33,11 +36,12 @@ class Checkpoint:
                 f"The checkpoint {self.path} belongs to another run: the models, data, options, "
                 f"seed or number of processes differ. {_REMEDY}"
             )
+        self.version = content["version"] if content else self.version
         return content and content["state"]
 
     def save(self, state: dict[str, Any]) -> None:
         if rank() == 0:
-            content = {"format": FORMAT, "version": VERSION, "run": self.run, "state": state}
+            content = {"format": FORMAT, "version": self.version, "run": self.run, "state": state}
             with staged(self.path) as scratch, scratch.open("wb") as file:
                 torch.save(content, file)
 
@@ -52,10 +56,10 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
         raise UsageError(f"{path} is damaged or is no checkpoint. {_REMEDY}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UsageError(f"{path} is no checkpoint of onnxshrink. {_REMEDY}")
-    if content.get("version") != VERSION:
+    if content.get("version") not in (FIRST_VERSION, VERSION):
         raise UsageError(
             f"The checkpoint {path} has format version {content.get('version')}, and this "
-            f"onnxshrink reads version {VERSION}. {_REMEDY}"
+            f"onnxshrink reads up to version {VERSION}. {_REMEDY}"
         )
     return content
 

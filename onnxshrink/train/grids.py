@@ -51,17 +51,18 @@ class Rounding(nn.Module):
         self._gridded, grid = gridded, gridded.grid
 
         def by_channel(array: Array) -> Tensor:
-            return to_tensor(array).float().transpose(1, 2).reshape(-1, array.shape[1], 1)
+            return to_tensor(array).float().transpose(1, 2).flatten(0, 1)
 
-        self.first, zero = nn.Buffer(by_channel(grid.scale)), by_channel(grid.zero)
-        self._learnt = None if grid.pinned else Scale(self.first.clone())
+        scale, zero = by_channel(grid.scale), by_channel(grid.zero)[..., None]
+        self.first = nn.Buffer(scale[..., None].clone(), persistent=False)
+        self._learnt = None if grid.pinned else Scale(scale)
         self.low, self.high = nn.Buffer(grid.low - zero), nn.Buffer(grid.high - zero)
-        self.sizes = nn.Buffer(torch.tensor(grid.magnitudes, dtype=torch.float32))
+        self.sizes = nn.Buffer(torch.tensor(grid.magnitudes, dtype=torch.float32), persistent=False)
 
     def scale(self) -> Tensor:
         if self._learnt is None:
             return self.first
-        scale: Tensor = self._learnt()
+        scale: Tensor = self._learnt()[..., None]
         # A narrow grid's scales are stored as bfloat16.
         return (
             straight_through(scale.bfloat16().float(), scale)

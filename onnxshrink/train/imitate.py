@@ -44,8 +44,9 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
     def unchanged(why: str, notes: list[str]) -> Outcome:
         return Outcome(model, {}, {layer.name: why for layer in student.layers} | excluded, notes)
 
-    samples = job.fit
-    assert samples is not None
+    assert job.fit is not None
+    held = set(job.tune.samples.indices)
+    samples = replace(job.fit, indices=[index for index in job.fit.indices if index not in held])
     plan = make_plan(recipe, job, samples, student, effort)
     if not plan.steps:
         return unchanged("no steps asked for", [])

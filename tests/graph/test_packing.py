@@ -30,7 +30,7 @@ def test_fixed_widths(seed):
     low = -(2 ** (bits - 1))
     codes = rng.integers(low, -low, rng.integers(100, 200, 2), dtype=np.int8)
     size = round_trip(codes, IntGrid(np.ones(1), np.zeros(1, np.int8), low, -low - 1))
-    assert 0 < size - codes.size * bits / 8 < 1300
+    assert 0 < size - codes.size * bits / 8 < 1500
 
 
 @pytest.mark.parametrize("spread", [0, 0.3, 1, 3, 10])

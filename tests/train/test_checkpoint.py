@@ -1,6 +1,7 @@
 """Stopping and resuming."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ pytest.importorskip("torch")
 import torch
 
 import onnxshrink
+from onnxshrink import job
 from onnxshrink.train.trainer import Trainer
 from tests.helpers import shrink
 from tests.train.nets import classifier, samples
@@ -43,6 +45,23 @@ def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, 
     steps.clear()
     assert tune(path, time="1h") == whole and not steps
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, monkeypatch):
+    path, share_out = tmp_path / "state.pt", job._share_out
+
+    def as_released(*args):
+        fit, steer, judge = share_out(*args)
+        return replace(fit, indices=[*steer.indices, *fit.indices]), steer, judge
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "_share_out", as_released)
+        whole = tune(path)
+    content = torch.load(path) | {"version": 1}
+    del content["state"]["history"]["curve"]
+    torch.save(content, path)
+    assert tune(path) == whole != tune()
+    assert torch.load(path)["version"] == 1
 
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):

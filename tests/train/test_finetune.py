@@ -158,3 +158,16 @@ def test_cuda_is_refused_where_there_is_none():
 def test_cuda_trains(passes):
     result = shrink(classifier(), f"{passes},finetune:epochs=10", samples(), device="cuda")
     assert result.report.passes[-1].changed
+
+
+def test_samples_that_pick_the_best_state_are_not_learnt_by_heart_before():
+    """With more inputs than samples, a refit has no error on those that it saw."""
+    b = Builder(0)
+    hidden = b.op("Relu", b.op("MatMul", b.input(64), b.const(b.noise(64, 512))))
+    b.op("MatMul", hidden, b.const(b.noise(512, 16)), out="y")
+    model, feeds = b.finish(y=("N", 16))
+    alone, tuned = (
+        shrink(model, f"prune:keep=0.5{more}", feeds).report for more in ("", ",finetune:epochs=1")
+    )
+    (_, first_loss), *_ = tuned.passes[-1].curve
+    assert 100 * first_loss**0.5 > 0.7 * alone.quality.drop
