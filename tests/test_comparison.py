@@ -3,6 +3,7 @@ import math
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import onnxshrink
 from onnxshrink import comparison
@@ -142,3 +143,17 @@ def test_the_second_model_may_fix_its_batch(batch, data):
 def test_models_that_take_other_inputs_are_refused(signature, words):
     with pytest.raises(onnxshrink.ModelError, match=words):
         compare(stack(), parsed(signature, "logits = Neg(x)", {}))
+
+
+def test_the_samples_notes_and_subfolder_labels_reach_the_comparison(tmp_path):
+    body = "mean = GlobalAveragePool(x)  y = Flatten(mean)"
+    model = parsed("(float[n,3,4,4] x) => (float[n,3] y)", body, {})
+    for label, colour in enumerate(("red", "lime", "blue")):
+        (tmp_path / str(label)).mkdir()
+        for number in range(3):
+            Image.new("RGB", (4, 4), colour).save(tmp_path / f"{label}/{number}.png")
+    found = onnxshrink.compare(
+        model, model, data=onnxshrink.Images(tmp_path, mean=0.5, std=0.5, layout="nchw")
+    )
+    assert (found.quality.metric, found.quality.before) == ("top1", 100)
+    assert any("serve as labels" in note for note in found.notes)

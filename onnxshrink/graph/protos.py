@@ -23,8 +23,9 @@ def bodies(
 ) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
     """Every graph and function in ``proto``, or that is ``proto``."""
     if isinstance(proto, onnx.ModelProto):
-        for body in (proto.graph, *proto.functions):
-            yield from bodies(body)
+        yield from bodies(proto.graph)
+        for function in proto.functions:
+            yield from bodies(function)
         return
     yield proto
     for node in proto.node:
@@ -116,7 +117,7 @@ def _sparse(tensor: onnx.TensorProto) -> onnx.SparseTensorProto | None:
     dense = numpy_helper.to_array(tensor).reshape(-1)
     if dense.dtype.kind not in "fiu" or dense.dtype.isbuiltin != 1:
         return None
-    count = max(np.count_nonzero(dense), 1)
+    count = max(int(np.count_nonzero(dense)), 1)
     if count * (dense.itemsize + 8) + _SPARSE_OVERHEAD >= math.prod(tensor.dims) * dense.itemsize:
         return None
     places = np.flatnonzero(dense) if dense.any() else np.zeros(1, np.int64)
