@@ -32,6 +32,7 @@ class Gate:
             session = Session(self._original)
             runs = self._track(indices, "Running the original")
             self._expected = Spool(session.run(batch(index).feed) for index in runs)
+            del session  # Memory may not hold two.
             _check_judgeable(zip(self.samples, self._expected, strict=True))
         expected, session = self._expected, Session(model)
         return self.metric.judge(

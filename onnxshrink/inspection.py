@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from onnxshrink.applicable import applicable
 from onnxshrink.data.sources import DataSource
-from onnxshrink.graph import ledger
+from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
 from onnxshrink.progress import silent
 from onnxshrink.report.findings import Inspection, LayerCost, OperatorCost, Reach
@@ -41,7 +41,7 @@ def inspect(
     job = prepare_trial(original, data, "error", settings, silent)
     flat = ledger.flattened(original)
     book, shapes = ledger.Ledger(flat), observe_shapes(flat, job.feed)
-    work = {node: ledger.multiplies(node, shapes) for node in book.layers}
+    work = {node: cost.node_multiplies(node, shapes) for node in book.layers}
     times = layer_times(flat, work, job.feed, settings.threads)
     (latency,) = latencies([original], job.feed, settings.threads)
     notes: list[str] = []
@@ -82,7 +82,7 @@ def _others(book: ledger.Ledger, times: Times) -> list[OperatorCost]:
     for timed in times.others:
         spent.setdefault(timed.operator, []).append(1000 * timed.seconds)
     costs = [OperatorCost(op, len(each), stored[op], sum(each)) for op, each in spent.items()]
-    return sorted(costs, key=lambda cost: cost.time_ms, reverse=True)
+    return sorted(costs, key=lambda each: each.time_ms, reverse=True)
 
 
 def _reach(name: str, reasons: dict[str, str | None], layers: list[LayerCost]) -> Reach:

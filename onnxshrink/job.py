@@ -16,7 +16,7 @@ from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import DataSource, load_samples
 from onnxshrink.data.synthetic import STYLES, Style, check_shapes, synthetic_samples
-from onnxshrink.errors import DataError, ModelError, UsageError
+from onnxshrink.errors import DataError, UsageError
 from onnxshrink.gate import Gate
 from onnxshrink.graph import cost
 from onnxshrink.graph.recurrent import put_steps_first
@@ -25,7 +25,7 @@ from onnxshrink.metrics.choose import NAMES, choose_metric
 from onnxshrink.metrics.custom import Custom, ScoreFunction
 from onnxshrink.metrics.top1 import Top1
 from onnxshrink.progress import Track
-from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.session import RunError, Session, load_given
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.tryout import try_out
 from onnxshrink.settings import Settings
@@ -102,10 +102,7 @@ def prepare_job(
     """Check the model and the data against each other, and share out the samples."""
     deadline = time.monotonic() + settings.time_limit
     put_steps_first(model)
-    try:
-        session = Session(model, as_written=True)
-    except RunError as error:
-        raise ModelError(f"onnxruntime cannot load the model: {error} Export it again.") from error
+    session = load_given(model)
     inputs = inputs_of(model)
     check_shapes(inputs, settings.input_shapes)
     whole = metric not in NAMES  # A user's score may relate the rows of a feed to each other.

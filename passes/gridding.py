@@ -10,7 +10,7 @@ from onnxshrink.context import Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
 from onnxshrink.graph.layers import Kind, Layer, by_weight
-from onnxshrink.graph.opset import opset, raise_opset
+from onnxshrink.graph.opset import has_opset, raise_opset
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.moments import Moments
 
@@ -57,7 +57,7 @@ def float_weights(model: ir.Model, context: Context) -> tuple[list[list[Layer]],
 
 def require_opset(model: ir.Model, context: Context, version: int) -> bool:
     """Raise the model's opset if it can be. This replaces its graph, so find layers afterwards."""
-    return opset(model) >= version or raise_opset(model, version, context.shapes(model))
+    return has_opset(model, version) or raise_opset(model, version, context.shapes(model))
 
 
 def _takes_bias(layer: Layer) -> bool:

@@ -16,6 +16,7 @@ from onnxshrink.cli.passes import list_passes
 from onnxshrink.errors import InputError
 
 EXIT_BAD_INPUT = 2
+_OUT_OF_MEMORY = "The model or its inputs do not fit in memory. Use smaller inputs or more memory."
 
 app = typer.Typer(
     help=onnxshrink.__doc__,
@@ -37,8 +38,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="onnxshrink")
-    except InputError as error:
+    except (InputError, MemoryError) as error:
         from onnxshrink.report import terminal
 
-        terminal.show_error(str(error))
+        terminal.show_error(str(error) if isinstance(error, InputError) else _OUT_OF_MEMORY)
         sys.exit(EXIT_BAD_INPUT)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.arrays import Array
+from onnxshrink.graph.paging import page_out
 
 CONTRIB = "com.microsoft"
 
@@ -72,6 +73,7 @@ def assign(value: ir.Value, array: Array) -> None:
     """Give an initializer new content, for all of its readers."""
     value.const_value = ir.tensor(np.asarray(array, order="C"), name=value.name)
     value.shape, value.type = ir.Shape(array.shape), ir.TensorType(value.const_value.dtype)
+    page_out(value)
 
 
 def remove_unused(model: ir.Model) -> None:
@@ -113,6 +115,7 @@ class Editor:
         value = ir.Value(name=self.fresh(hint))
         assign(value, array)
         graph.register_initializer(value)
+        page_out(value)
         return value
 
     def node(

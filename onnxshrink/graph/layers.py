@@ -117,7 +117,9 @@ class Layer:
 
     def set_matrix(self, matrix: Array) -> None:
         """Change the weight, for all of its readers."""
-        assign(self.weight, self.layout.to_tensor(matrix).astype(content(self.weight).dtype))
+        tensor = self.layout.to_tensor(matrix)
+        shared = np.may_share_memory(tensor, matrix)
+        assign(self.weight, tensor.astype(content(self.weight).dtype, copy=shared))
 
     def set_bias(self, editor: Editor, bias: Array) -> None:
         """Change the bias of this layer alone, adding one if there is none."""

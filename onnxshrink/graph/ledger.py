@@ -84,6 +84,3 @@ class Ledger:
 def _attribute_bytes(node: ir.Node) -> int:
     tensors = (a for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
     return sum(attribute.as_tensor().nbytes for attribute in tensors)
-
-
-multiplies = cost.node_multiplies

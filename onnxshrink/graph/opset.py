@@ -8,18 +8,26 @@ from onnx_ir.passes import common
 
 from onnxshrink.arrays import Shapes
 from onnxshrink.graph.edit import is_constant, is_op, name_of
+from onnxshrink.graph.protos import deserialize, serialize
 
 _SHAPE_SIZED = 64  # The converter reads constants up to this size: axes, scales, shapes.
+_WITHOUT_QUANTIZE = 28  # onnxruntime loads this opset, but not its Quantize and DequantizeLinear.
 
 
 def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 
 
+def has_opset(model: ir.Model, version: int) -> bool:
+    return version <= opset(model) != _WITHOUT_QUANTIZE
+
+
 def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     """Convert the model in place to at least this opset. False if ONNX's converter cannot."""
-    if opset(model) >= version:
+    if has_opset(model, version):
         return True
+    if opset(model) == _WITHOUT_QUANTIZE:
+        version = _WITHOUT_QUANTIZE - 1
     # The converter copies the whole model several times, so it gets the graph without weights.
     hollow = model.clone()
     for node in hollow.graph:
@@ -37,10 +45,10 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
             value.type, value.const_value = ir.TensorType(value.const_value.dtype), None
             hollow.graph.inputs.append(value)
     try:
-        proto = onnx.version_converter.convert_version(ir.serde.serialize_model(hollow), version)
+        proto = onnx.version_converter.convert_version(serialize(hollow), version)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return False
-    graph = ir.serde.deserialize_model(proto).graph
+    graph = deserialize(proto).graph
     for value in [value for value in graph.inputs if value.name in weights]:
         graph.inputs.remove(value)
         value.const_value = weights[name_of(value)].const_value

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxshrink.arrays import Feed
+from onnxshrink.graph.io import is_big
 from onnxshrink.runtime.session import Session
 
 _ROUNDS = 5
@@ -20,8 +21,10 @@ def latencies(
     """The seconds that each model takes for one run.
 
     The models take turns, so that a change in the machine's load hits them alike. Each figure is
-    the least of the rounds' medians.
+    the least of the rounds' medians. Big models are loaded and timed one after the other.
     """
+    if len(models) > 1 and any(map(is_big, models)):
+        return [latencies([model], feed, threads, seconds)[0] for model in models]
     sessions = [Session(model, threads).native for model in models]
     turn = seconds / _ROUNDS / len(sessions)
     best = [float("inf")] * len(sessions)

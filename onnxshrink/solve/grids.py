@@ -61,7 +61,8 @@ class IntGrid:
 
     def _round(self, steps: Array, low: Array | int, high: Array | int) -> Array:
         if not self.magnitudes:
-            rounded: Array = np.minimum(np.maximum(np.rint(steps), low), high)
+            rounded: Array = np.rint(steps)
+            np.minimum(np.maximum(rounded, low, out=rounded), high, out=rounded)
             return rounded
         sizes = np.array(self.magnitudes, np.float32)
         nearest = sizes[np.searchsorted((sizes[1:] + sizes[:-1]) / 2, np.abs(steps), "right")]
