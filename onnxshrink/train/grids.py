@@ -6,6 +6,7 @@ This is the only training code that knows what kinds of grid there are.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,32 @@ SIGN_REACH = 2.0
 def straight_through(rounded: Tensor, exact: Tensor) -> Tensor:
     """Exactly the values of ``rounded``, with the gradient of ``exact``."""
     return rounded.detach() + (exact - exact.detach())
+
+
+class _OnGrid(torch.autograd.Function):
+    """``codes * scale``, as if the codes were ``weight / first``. Written out, this takes half
+    as many sweeps over the weight, which is most of a step for a wide layer.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        scale: Tensor,
+        first: Tensor,
+        codes: Tensor,
+        passing: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(scale / first, codes, passing)
+        return codes * scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        growth, codes, passing = ctx.saved_tensors
+        of_weight, of_scale = gradient * growth, None
+        if ctx.needs_input_grad[1]:
+            of_scale = (gradient * codes).sum_to_size(growth.shape)
+        return of_weight if passing is None else of_weight.mul_(passing), of_scale, None, None, None
 
 
 class Frozen(nn.Module):
@@ -76,21 +103,25 @@ class Rounding(nn.Module):
         rows = moved.reshape(layout.channels, -1)
         if extra := -layout.fan_in % (grid.block or 1):
             rows = functional.pad(rows, (0, extra))
-        exact = rows.reshape(layout.channels, self.first.shape[1], -1) / self.first
-        steps = exact.detach()
+        blocks = rows.reshape(layout.channels, self.first.shape[1], -1)
+        codes, passing = self._codes(blocks.detach() / self.first)
+        values = _OnGrid.apply(blocks, self.scale(), self.first, codes, passing).flatten(1)  # type: ignore[no-untyped-call]
+        rounded: Tensor = (values[:, :-extra] if extra else values).reshape(moved.shape)
+        return rounded.permute(np.argsort(layout.axes).tolist())
+
+    def _codes(self, steps: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The nearest codes and, unless all do, where gradients pass. Overwrites ``steps``."""
+        grid = self._gridded.grid
         if grid.magnitudes == (1,):
-            codes = (steps >= 0).float().mul_(2).sub_(1)
-            exact = functional.hardtanh(exact, -SIGN_REACH, SIGN_REACH)
-        elif grid.magnitudes:
+            return torch.ones(()).to(steps).copysign(steps), steps.abs_().lt_(SIGN_REACH)
+        if grid.magnitudes:
             borders = (self.sizes[1:] + self.sizes[:-1]) / 2
-            codes = self.sizes[torch.bucketize(steps.abs().contiguous(), borders, right=True)]
-            codes = codes.copysign(steps)
-        else:
-            codes = steps.round().clamp_(self.low, self.high)
+            places = torch.bucketize(steps.abs().contiguous(), borders, right=True)
+            return self.sizes[places].copysign_(steps), None
+        codes = steps.round_().clamp_(self.low, self.high)
         if grid.paired:
             _hold_pair_rule(codes[:, 0])
-        values = (straight_through(codes, exact) * self.scale()).flatten(1)[:, : layout.fan_in]
-        return values.reshape(moved.shape).permute(np.argsort(layout.axes).tolist())
+        return codes, None
 
     def round_bias(self, bias: Tensor, input_scale: Tensor) -> Tensor:
         """The bias as the int32 that an integer kernel adds to its sums."""

@@ -31,8 +31,9 @@ _WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
 _BOLDEST_STEP = 0.55
 _LEAST_ROOM = 0.15  # Of the budget. With less left, thinning is not tried.
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instead of fewer bits.
-#: Training is first trusted to win back all but one part in this many of a step's damage.
-_FIRST_REACH, _LEAST_REACH = 3.0, 0.6
+#: The damage of a step ahead of training, in budgets.
+_FIRST_REACH, _LEAST_REACH = 2.0, 0.3
+_FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
 _TRAINING_EFFORT = 0.4
 _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.11  # What the passes' own searches may add to a spent budget.
@@ -61,9 +62,9 @@ class Search:
         offers = self.offers(draft, entry)
         share, guess = self._size_share(entry, offers) if self._for_size else (room, _FIRST_GUESS)
         if share:
-            draft, entry, unit = self._at_once(draft, entry, offers, share, guess)
+            done, unit = self._at_once(offers, share, guess)
             if self.trains:
-                self._in_steps(draft, entry, offers if not draft.steps else None, share, unit)
+                self._in_steps(offers, done, share, unit)
 
     def make_sure(self) -> None:
         """Have something in hand where time may run out before the first careful result."""
@@ -161,51 +162,53 @@ class Search:
         best = min(_SIZE_SHARES, key=size)
         return best * (size(best) < _WORTH_A_STEP * size(0)), best * in_shapes
 
-    def _at_once(
-        self, draft: Outcome, entry: Entry, offers: Offers, share: float, guess: float
-    ) -> tuple[Outcome, Entry, float]:
-        """The boldest shape that needs no training, finished; and the damage worth ``share``."""
+    def _at_once(self, offers: Offers, share: float, guess: float) -> tuple[int, float]:
+        """Finish the boldest rung within ``share``. Gives it, and the damage worth that."""
         ladder, units = offers.ladder, [guess]
 
-        def attempt(plan: Plan[Shape]) -> tuple[Outcome, float]:
-            thinned = offers.build(plan)
+        def attempt(plan: Plan[Shape]) -> tuple[tuple[Outcome, float], float]:
+            thinned, damage = offers.build(plan), ladder.damage(plan)
             used = self._spent(self.context.drop(thinned.model)) / share
-            logger.info("Thinning with damage %.2g used %.2f", ladder.damage(plan), used)
-            units.append(ladder.damage(plan) / min(max(used, 0.1), 1e3))
-            return thinned, used
+            logger.info("Thinning with damage %.2g used %.2f", damage, used)
+            units.append(damage / min(max(used, 0.1), 1e3))
+            return (thinned, damage), used
 
         found = climb(ladder, attempt, ladder.rung_damaging(guess), self._hurried)
-        if found is None or not found.steps:
-            return draft, entry, units[-1]
-        return found, self.finish(found), units[-1]
+        if found is None:
+            return 0, units[-1]
+        self.finish(found[0])
+        return ladder.rung_damaging(found[1] * (1 + 1e-9)), units[-1]
 
     def _hurried(self) -> bool:
         return self.clock.left() < 3 * self._finish_seconds
 
-    def _in_steps(
-        self, draft: Outcome, entry: Entry, offers: Offers | None, share: float, unit: float
-    ) -> None:
-        """Thin, distil and finish, for as long as that stays within the budget and gains."""
+    def _in_steps(self, offers: Offers, done: int, share: float, unit: float) -> None:
+        """Thin, distil and finish, for as long as that stays within the budget and gains.
+
+        ``done`` is the rung of ``offers`` that is on the board.
+        """
         reach = _FIRST_REACH
         while reach >= _LEAST_REACH and not self._hurried():
-            offers = offers or self.offers(draft, entry)
             ladder = offers.ladder
-            floor = ladder.rung_costing(_BOLDEST_STEP * ladder.costs[0]) or ladder.top
-            rung = min(ladder.rung_damaging(reach * unit), floor)
-            if ladder.costs[rung] > _WORTH_A_STEP * ladder.costs[0]:
+            floor = ladder.rung_costing(_BOLDEST_STEP * ladder.costs[done]) or ladder.top
+            rung = min(ladder.rung_damaging(ladder.damages[done] + reach * unit), floor)
+            if (left := ladder.costs[rung] / ladder.costs[done]) > _WORTH_A_STEP:
                 return
-            trial = self.train(offers.build(ladder.plan(rung)))
-            used = self._spent(self.context.drop(trial.model)) / share
-            logger.info(
-                "Leaving %.2f, trained, used %.2f", ladder.costs[rung] / ladder.costs[0], used
+            thinned = offers.build(ladder.plan(rung))
+            trial = self.train(thinned)
+            before, used = (
+                self._spent(self.context.drop(x.model)) / share for x in (thinned, trial)
             )
-            if used <= 1 and (finished := self.finish(trial)) is self.board.best:
-                draft, entry, offers = trial, finished, None
-                reach *= min(max(0.8 / max(used, 0.1), 0.6), 2)
-            elif used <= 1:
-                return
+            logger.info("A step to %.2f used %.2f, and %.2f when trained", left, before, used)
+            if used > 1:
+                if used > _FEEBLE * before:
+                    return
+                reach = (ladder.damages[rung] - ladder.damages[done]) / unit / max(2, used**2)
+            elif (entry := self.finish(trial)) is self.board.best and not self._hurried():
+                offers, done = self.offers(trial, entry), 0
+                reach *= min(max(0.7 / max(used, 0.1), 0.5), 2)
             else:
-                reach = min(reach, ladder.damages[rung] / unit) / max(2.5, used**2)
+                return
 
     def train(self, draft: Outcome) -> Outcome:
         seconds = max(0.7 * (self.clock.left() - 1.5 * self._finish_seconds), 1e-3)
