@@ -61,6 +61,7 @@ def test_every_graph(name):
 
 def test_with_nothing_to_gain_the_input_comes_back():
     model = parsed("(float[n,4] x) => (float[n,4] y)", "y = Relu(x)", {})
+    model = onnxshrink.optimize(model, "clean").model
     result = onnxshrink.optimize(model)
     assert result.model.ByteSize() <= model.ByteSize()
     assert (
