@@ -46,8 +46,6 @@ def float_weights(model: ir.Model, context: Context) -> tuple[list[list[Layer]],
     for readers in by_weight(layers):
         lead = lead_of(readers)
         reason = ON_A_GRID if fake.grid_of(lead.weight) else unusable(lead)
-        if lead.weight.meta.get("trainable") is False:
-            reason = reason or "a fixed table"
         if reason := reason or (None if worth_storing(lead, 8) else TOO_SMALL):
             untouched |= dict.fromkeys((layer.name for layer in readers), reason)
         else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -20,6 +22,13 @@ def opset(model: ir.Model) -> int:
 
 def has_opset(model: ir.Model, version: int) -> bool:
     return version <= opset(model) != _WITHOUT_QUANTIZE
+
+
+def _marked(model: ir.Model) -> Iterator[tuple[tuple[str, str], ir.Value | ir.Node]]:
+    """Each initializer and node, with a key that a conversion keeps."""
+    for graph in model.graphs():
+        yield from ((("", name), value) for name, value in graph.initializers.items())
+        yield from (((node.op_type, name_of(node)), node) for node in graph)
 
 
 def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
@@ -52,10 +61,12 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     for value in [value for value in graph.inputs if value.name in weights]:
         graph.inputs.remove(value)
         value.const_value = weights[name_of(value)].const_value
-        value.meta.update(weights[name_of(value)].meta)
         graph.register_initializer(value)
     graph.meta.update(model.graph.meta)
+    marks = {key: item.meta for key, item in _marked(model)}
     model.graph = graph
+    for key, item in _marked(model):  # What passes have noted: grids, kernels, names.
+        item.meta.update(marks.get(key, {}))
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

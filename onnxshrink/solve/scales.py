@@ -30,6 +30,7 @@ class Format:
     block: int = 0
     paired: bool = False
     one_zero: bool = False  #: Whether all channels must share their zero point.
+    signed: bool = False  #: Whether a symmetric grid is signed even without negative entries.
     pow2: bool = False  #: Whether scales must be powers of two.
 
 
@@ -105,7 +106,7 @@ def _spanning(matrix: Array, form: Format, axes: int | None) -> IntGrid:
     bits = 8 if form.coded else int(form.bits)
     size, paired = (1, form.paired and bits == 8) if bits <= 8 else (2, False)
     above, below = largest(matrix), -matrix.min(axis=axes, keepdims=True, initial=0)
-    if form.symmetric and below.any():
+    if form.symmetric and (form.signed or below.any()):
         high = 2 ** (bits - 1) - 1
         low = -high - (bits < 8)
         scale = np.maximum(above / high, below / -low)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, Self
 
+import numpy as np
 import onnx_ir as ir
 from pydantic import Field, model_validator
 
@@ -131,6 +132,8 @@ class Binarize(Pass):
                 rounded = round_with_feedback(matrix, moments.damped(), grid.snapper())
             gridding.set_weight(editor, layer, rounded, moments)
             fake.attach_grid(layer, grid)
+            if layer in binary and layer.bias_node is None:  # As its kernel will round it.
+                layer.set_bias(editor, np.rint(layer.bias() / grid.scale[:, 0]) * grid.scale[:, 0])
 
     def _choose_kernel(
         self,

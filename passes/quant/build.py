@@ -100,7 +100,12 @@ class Builder:
         measured: dict[str, str],
     ) -> None:
         survey = self.survey
-        blocks = survey.options.mode == "auto" and not survey.context.keep_kernels
+        options = survey.options  # The kernel for blocks finds its own scales in each run.
+        blocks = (options.mode, options.scale, survey.context.keep_kernels) == (
+            "auto",
+            "float",
+            False,
+        )
         integer: dict[Mode, list[Layer]] = {Mode.STATIC: [], Mode.DYNAMIC: []}
         for name, twin in twins.items():
             treatment = plan[name]
@@ -133,6 +138,8 @@ class Builder:
     def _describe(self, outcome: Outcome, candidate: Candidate, treatment: Treatment) -> None:
         mode, boldest = treatment.mode, self.survey.offered(candidate)[0].mode
         why = "as planned" if self.survey.options.plan is not None else _BACKED_OFF
+        if candidate.lead.kind is Kind.OTHER and candidate.modes and mode is not Mode.DYNAMIC:
+            why = "the integer LSTM takes both weights, or neither"
         for layer in candidate.readers:
             if mode is Mode.FLOAT:
                 small = TOO_SMALL if boldest is mode else why

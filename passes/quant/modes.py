@@ -145,6 +145,9 @@ def _lstm_refusal(layer: Layer, portable: bool) -> str | None:
         return "the integer LSTM needs two plain weights"
     if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # For the pair rule.
         return "the integer LSTM could saturate at an odd width"
+    grids = (fake.grid_of(each.weight) for each in both)
+    if len({each.grid.zero.dtype if each else None for each in grids}) > 1:
+        return "its two weights are on different kinds of grid"
     return "the integer LSTM is not portable" if portable else lstm_kernel.refusal(layer.node)
 
 

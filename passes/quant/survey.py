@@ -25,6 +25,7 @@ from . import modes
 from .equalize import Equalizer
 from .modes import Candidate, Mode, Treatment
 from .regions import Regions
+from .weights import bias_floor
 
 if TYPE_CHECKING:
     from . import Quant
@@ -144,6 +145,9 @@ class Survey:
             per_channel = self.options.granularity != "tensor"
             equalizer = Equalizer(self.model, free, self.sketches, self.shapes, share, per_channel)
             equalizer.run(self._integer_layers())
+        for candidate in self.candidates:
+            if candidate.gridded and Mode.STATIC in candidate.modes and self._overflows(candidate):
+                candidate.bar("its bias would not fit int32 on its grid", Mode.STATIC)
         outputs = modes.integer_outputs(modes.static_layers(self.candidates))
         for candidate in self.candidates:
             if len(candidate.modes) > 1 and not modes.chained(candidate.lead, outputs):
@@ -151,6 +155,15 @@ class Survey:
                 seen = self.sketches[name_of(candidate.lead.input)].seen
                 if static > _STATIC_TOLERANCE * dynamic or seen < _STATIC_ROWS:
                     candidate.bar("", Mode.STATIC)
+
+    def _overflows(self, candidate: Candidate) -> bool:
+        """A grid from an earlier pass cannot be widened to hold the bias, as a new one is."""
+        gridded = fake.grid_of(candidate.lead.weight)
+        assert gridded is not None
+        return any(
+            (bias_floor(x.bias(), self.grid(name_of(x.input)).scale) > gridded.grid.scale).any()
+            for x in candidate.integer_readers
+        )
 
     def usable(self, value: ir.Value) -> bool:
         sketch = self.sketches.get(name_of(value))

@@ -37,6 +37,12 @@ def store_as_half(editor: Editor, weight: ir.Value) -> None:
     editor.replace(weight, restored)
 
 
+def bias_floor(bias: Array, input_scale: Array | float) -> Array:
+    """The least scale of each channel's weights at which int32 holds its bias."""
+    floor: Array = np.abs(bias[:, None]) / (_BIAS_LIMIT * input_scale)
+    return floor
+
+
 def round_weight(
     editor: Editor,
     candidate: Candidate,
@@ -55,7 +61,7 @@ def round_weight(
     for layer in candidate.readers:
         if (step := fake.input_scale(layer)) is not None:
             bias = layer.bias() if moments is None else moments.bias(matrix)
-            floor = np.maximum(floor, np.abs(bias[:, None]) / (_BIAS_LIMIT * step))
+            floor = np.maximum(floor, bias_floor(bias, step))
     integer = fake.is_integer(lead)
     form = Format(
         bits=treatment.bits,
@@ -65,6 +71,7 @@ def round_weight(
         block=0 if treatment.coded else candidate.block,
         paired=integer and not (lead.depthwise and lead.layout.channels == lead.layout.groups),
         one_zero=integer and lead.kind is not Kind.DENSE,  # All that those kernels take.
+        signed=fake.kernel_of(lead) is fake.Kernel.LSTM,  # Both matrices must be of one type.
         pow2=options.scale == "pow2",
     )
     covariance = _tied(walk, candidate, editor.model) if moments is None else moments.damped()

@@ -88,6 +88,25 @@ def test_quant_moves_it_to_integer_kernels_unless_a_level_is_128():
         assert error(alone, both, feeds) < 0.05
 
 
+def test_a_bias_that_its_grid_cannot_hold_keeps_a_float_kernel():
+    model, feeds = CASES["dead_channels"]()
+    alone, both = (
+        shrink(model, f"inq:bits=4:train=false{more}", feeds).model
+        for more in ("", ",quant:mode=static")
+    )
+    assert error(alone, both, feeds) < 0.05
+
+
+@pytest.mark.parametrize("name", ["if_subgraph", "residual_net"])
+def test_raising_the_opset_keeps_earlier_grids_and_kernels(name):
+    model, feeds = GRAPHS[name]()
+    model.opset_import[0].version = 13
+    alone, both = (
+        shrink(model, f"quant:mode=dynamic{more}", feeds).model for more in ("", ",inq:train=false")
+    )
+    assert kernels(both) == kernels(alone) and error(alone, both, feeds) < 1e-6
+
+
 def test_export(tmp_path):
     path = tmp_path / "shifts.npz"
     for _ in range(2):

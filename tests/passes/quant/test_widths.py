@@ -113,6 +113,14 @@ def test_an_lstm_gets_its_integer_kernel():
         assert error(model, result, feeds) < 0.05
 
 
+def test_an_lstm_with_a_matrix_of_zeros():
+    model, feeds = KINDS["recurrent"]()
+    recurrent = model.graph.initializer[1]
+    recurrent.raw_data = bytes(len(recurrent.raw_data))
+    result = shrink(model, "quant", feeds).model
+    assert "DynamicQuantizeLSTM" in kernels(result) and error(model, result, feeds) < 0.05
+
+
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize("options", ["bits=6", "bits=6:granularity=block"])
 def test_every_graph(name, options):
