@@ -25,6 +25,7 @@ from onnxshrink.metrics.choose import NAMES, choose_metric
 from onnxshrink.metrics.custom import Custom, ScoreFunction
 from onnxshrink.metrics.top1 import Top1
 from onnxshrink.progress import Track
+from onnxshrink.runtime.branches import unreached_layers
 from onnxshrink.runtime.session import RunError, Session, load_given
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.tryout import try_out
@@ -59,6 +60,10 @@ class Job:
         """As many of the samples as ``work`` multiplies pay for, in batches of a good size."""
         count = max(least, int(work / (self.work * samples.fill())))
         return _batched(samples.head(count), self.work)
+
+    def unreached(self, model: ir.Model) -> set[str]:
+        """The layers whose damage a search would not see, since its samples never run them."""
+        return {layer.name for layer in unreached_layers(model, self.tune.samples)}
 
     def untrimmed(self) -> Job:
         """The job for a model that does see padding."""
@@ -144,6 +149,9 @@ def prepare_job(
         fit, tune, judge = _share_out(given, held, work, settings.seed)
     # The judge sees samples as they were given, and so does a function of the user's.
     judge = replace(judge, tokens=())
+    if unchecked := len(unreached_layers(model, judge, surely=True)):
+        note = f"No judged sample takes the If branches that hold {unchecked} of the layers."
+        judge = replace(judge, notes=(*judge.notes, note + " What those compute is not checked."))
     tune = replace(tune, tokens=()) if isinstance(chosen, Custom) else tune
     gates = (Gate(model, chosen, _batched(samples, work), track) for samples in (tune, judge))
     return Job(

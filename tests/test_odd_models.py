@@ -144,3 +144,11 @@ def test_an_npz_with_an_empty_cache(compressed, tmp_path):
     (np.savez_compressed if compressed else np.savez)(tmp_path / "data.npz", **feeds)
     result = onnxshrink.optimize(model, "quant", data=tmp_path / "data.npz")
     assert 0 < error(model, result.model, feeds) < 0.05
+
+
+@pytest.mark.parametrize(("axis", "metric"), [(1, "top1"), (-1, "top1"), (0, "error")])
+def test_a_softmax_that_is_written_out_marks_a_classifier(axis, metric):
+    body = LAYERS + f"axes = Constant<value=int64[1] {{{axis}}}>()"
+    model = stack(body + " u = Exp(logits) total = ReduceSum(u, axes) p = Div(u, total)")
+    model.graph.output[0].name = "p"
+    assert shrink(model, "clean", FEEDS).report.quality.metric == metric

@@ -18,6 +18,7 @@ from onnxshrink.errors import ModelError, UsageError
 from onnxshrink.files import check_writable, commit, scratch_beside
 from onnxshrink.graph import external, limits, paging, protos, wire
 from onnxshrink.graph.edit import is_constant
+from onnxshrink.graph.randomness import name_random_nodes
 from onnxshrink.graph.tensors import elsewhere, replace_tensors, tensors, tensors_restored
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
@@ -40,6 +41,7 @@ def load_model(source: ModelSource) -> ir.Model:
         model = _read(Path(source))
     else:
         raise ModelError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
+    name_random_nodes(model)
     if is_big(model):
         paging.mark_big(model)
     return model

@@ -95,6 +95,21 @@ def _predicts_labels(scores: str, samples: Samples, run: Run) -> bool:
     return bool(accuracy > chance + ABOVE_CHANCE * (100 - chance))
 
 
+def _divides_by_sum(node: ir.Node) -> bool:
+    """A Softmax over the last axis that is written out, as JAX does it."""
+    if not is_op(node, "Div") or not is_op((powers := required(node, 0)).producer(), "Exp"):
+        return False
+    total = required(node, 1).producer()
+    while total is not None and is_op(total, "Reshape", "Expand", "Unsqueeze"):
+        total = required(total, 0).producer()
+    if total is None or not is_op(total, "ReduceSum") or total.inputs[0] is not powers:
+        return False
+    stored = required(total, 1) if len(total.inputs) > 1 else None
+    tensor = None if stored is None else ir.convenience.get_const_tensor(stored)
+    axes = total.attributes.get_ints("axes", ()) if tensor is None else tensor.numpy().flat
+    return list(axes) in ([-1], [len(node.outputs[0].shape or ()) - 1])
+
+
 def _hint(output: ir.Value) -> str | None:
     node = output.producer()
     while node is not None and is_op(node, "Identity"):
@@ -103,4 +118,6 @@ def _hint(output: ir.Value) -> str | None:
         axis = node.attributes.get_int("axis", -1)
         if axis == -1 or (output.shape is not None and axis == len(output.shape) - 1):
             return "the model ends in a Softmax"
+    if node is not None and _divides_by_sum(node):
+        return "the model ends in a Softmax"
     return "an output is named logits" if name_of(output).lower() == "logits" else None

@@ -12,6 +12,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.randomness import is_random, random_nodes
 from onnxshrink.graph.segment import ancestors, reads, segment
 from onnxshrink.runtime.session import Session
 
@@ -42,6 +43,12 @@ class Frontier:
     def fetch(self, *wanted: ir.Value) -> list[Spool[Array]]:
         """Run up to these values of the main graph, and return each for every batch."""
         nodes = ancestors(wanted, self._live)
+        for node in [node for node in nodes if is_random(node)]:
+            # It runs on its own, since each fork needs a new session to get the same draws.
+            for values in ([v for v in node.inputs if v and v.producer()], node.outputs):
+                if ahead := ancestors(values, self._live):
+                    self._run(ahead, values)
+            nodes = ancestors(wanted, self._live)
         if nodes:
             self._run(nodes, wanted)
         spools = [self._live[name_of(value)][1] for value in wanted]
@@ -80,9 +87,11 @@ class Frontier:
         sources = {name_of(value): self._live[name_of(value)][1] for value in part.graph.inputs}
         for value in part.graph.inputs:
             value.type = value.type or _type_of(sources[name_of(value)][0])
-        session = Session(part, simulate=True)
+        session, draws = Session(part, simulate=True), random_nodes(part)
         results: dict[str, Spool[Any]] = {name_of(value): Spool() for value in outputs}
         for index in range(self._runs):
+            if draws and index and not index % self._batches:
+                session = Session(part, simulate=True)
             feed = {name: spool[index] for name, spool in sources.items()}
             for name, result in session.run(feed).items():
                 results[name].append(result)

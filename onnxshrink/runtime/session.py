@@ -21,6 +21,7 @@ from onnxshrink.files import no_scratch_space
 from onnxshrink.graph.cost import INTEGER_KERNELS
 from onnxshrink.graph.io import is_big, tensor_bytes, without_weights
 from onnxshrink.graph.protos import deserialize
+from onnxshrink.graph.randomness import seeded
 from onnxshrink.runtime.big import on_disk
 
 VERSION: str = ort.__version__
@@ -38,7 +39,8 @@ class Session:
     ``threads=0`` uses all cores, or ``OMP_NUM_THREADS`` as NumPy and torch do. With ``simulate``,
     quantize and dequantize nodes are computed as written, which a model that is not yet lowered
     needs. With ``as_written`` nothing at all is optimised, which loads fastest. ``dump`` receives
-    the graph that really runs, and the folder ``trace`` the profiler's events.
+    the graph that really runs, and the folder ``trace`` the profiler's events. Random
+    operators draw the same numbers in each session.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Session:
                 key = f"session.optimized_model_external_initializers_{key}"
                 options.add_session_config_entry(key, value)
         _register_libraries(options)
+        model = seeded(model)
         with ExitStack() as stack:
             source: bytes | Path
             if is_big(model):

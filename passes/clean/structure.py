@@ -9,6 +9,7 @@ from onnxshrink.graph.edit import Editor, remove_unused
 from onnxshrink.graph.expressions import SMALL
 
 from .constants import fold_constants
+from .loops import hoist_invariants
 
 
 def simplify(model: ir.Model) -> None:
@@ -21,6 +22,7 @@ def simplify(model: ir.Model) -> None:
     remove_unused(model)
     # An Identity is only another name for a weight, and must not hide that it is shared.
     common.IdentityEliminationPass()(model)
+    hoist_invariants(model)
     _forget_sizes(model)
     fold_constants(model)
     lift(model)

@@ -22,6 +22,7 @@ from .target import Target
 _NOT_CHEAPER = "no cheaper when split"
 _TOO_SENSITIVE = "too sensitive to split"
 _NOT_LOW_RANK = "not close to low rank, and no data to fit on"
+_UNREACHED = "in a branch that the samples are not seen to take"
 #: A split must save this share of a layer's cost to be offered to the budget.
 _WORTHWHILE = 0.1
 #: Synthetic inputs cannot vouch for a split, so without data only this share of a weight's
@@ -151,7 +152,10 @@ def within_budget(
         ]
         for name, target in targets.items()
     }
-    reasons = dict.fromkeys(targets, _NOT_CHEAPER)
+    reasons, unreached = dict.fromkeys(targets, _NOT_CHEAPER), context.job.unreached(model)
+    for name, target in targets.items():
+        if any(layer.name in unreached for layer in target.readers):
+            ranks[name], reasons[name] = [], _UNREACHED
     spectra = _spectra(model, {name: t for name, t in targets.items() if ranks[name]}, context)
     if context.job.fit is None:
         for name, spectrum in spectra.items():
