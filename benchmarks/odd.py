@@ -49,7 +49,7 @@ def optimize(model: Path, folder: Path, passes: str, time_limit: str) -> dict:
         folder.mkdir(exist_ok=True)
         command = [sys.executable, "-m", "onnxshrink", "optimize", model, result]
         command += ["--passes", passes, "--data", model.with_name("calib")]
-        command += ["--time-limit", time_limit, "--report", report]
+        command += ["--report", report, *["--time-limit", time_limit] * (passes == "auto")]
         found = asdict(measure(list(map(str, command)), folder / "log.txt"))
         if found["exit_code"] == 0:
             onnx.checker.check_model(result)
@@ -87,10 +87,10 @@ def drop(model: Path, result: Path, metric: str) -> str:
             old, new = (np.concatenate([a.argmax(-1).ravel() for a in side]) for side in pair)
             return f"{np.sum(old != new)} of {len(old)} answers change"
         old, new = (np.concatenate([a.ravel() for a in side], dtype=float) for side in pair)
-        is_float = pair[0][0].dtype.kind == "f"
-        errors.append(
-            np.mean((old - new) ** 2 / old.var()) ** 0.5 if is_float else np.mean(old != new)
-        )
+        if pair[0][0].dtype.kind == "f":
+            errors.append(np.sqrt(np.mean((old - new) ** 2) / old.var()))
+        else:
+            errors.append(np.mean(old != new))
     return f"{100 * max(errors):.2f}% error"
 
 
@@ -131,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.odd", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="folder of the public data")
     parser.add_argument("--passes", action="append", help="a pipeline; may be repeated")
-    parser.add_argument("--time-limit", default="90s", help="of each run")
+    parser.add_argument("--time-limit", default="90s", help="of auto")
     parser.add_argument("--seconds", type=float, default=3, help="to time each model's results")
     parser.add_argument("work", type=Path)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}")

@@ -19,6 +19,9 @@ CARRIED = {
     "scan": f"""last, y = Scan(w, x, steps) <num_scan_inputs = 1, body = b ({STATES}, float s)
         => ({RESULTS}) {{ {STEP} }}>""",
 }
+CARRIED["returned as it came"] = (
+    CARRIED["loop"].replace("same = Identity(v)", "").replace("same", "v")
+)
 
 
 def weight(rank=128):
@@ -40,7 +43,7 @@ def test_a_weight_that_a_loop_carries_is_a_layer(body):
     assert error(model, result, FEEDS) < 0.05
 
 
-@pytest.mark.parametrize("body", CARRIED.values(), ids=CARRIED)
+@pytest.mark.parametrize("body", [CARRIED["loop"], CARRIED["scan"]], ids=["loop", "scan"])
 def test_a_state_that_changes_stays_a_state(body):
     model = looping(body.replace("Identity(v)", "Neg(v)"))
     assert error(model, shrink(model, "clean").model, FEEDS) < 1e-5

@@ -32,7 +32,8 @@ def _hoist(loop: ir.Node, states: int, first_input: int, first_output: int) -> N
             continue
         if final.is_graph_output() or len(loop.outputs) == 1:
             continue
-        del body.outputs[first_output + state], body.inputs[place]
+        body.outputs.pop(first_output + state)
+        body.inputs.pop(place)
         inner.replace_all_uses_with(outer)
         final.replace_all_uses_with(outer)
         loop = _without(loop, place, state)
