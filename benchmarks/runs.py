@@ -112,7 +112,8 @@ RUNS: tuple[Run, ...] = (
         for bits in (5, 4, 3, 2)
         for label, options, samples in (
             ("", "", 60_000),
-            ("-random", ":partition=random", 60_000),
+            ("-untrained", ":train=false", 60_000),
+            ("-untrained-random", ":train=false:partition=random", 60_000),
             ("-at-once", "", None),
         )
     ),

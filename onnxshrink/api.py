@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Literal
 
 import onnx_ir as ir
@@ -92,12 +93,15 @@ def conclude(
     job: Job, steps: list[Pass], size: int, start: float, student: ir.Model | None = None
 ) -> Result:
     """Run the passes, and hold the result to the budget."""
-    try:
-        verdict = run_pipeline(job, steps, student)
-    except RunError:
-        job.blame_data()
-        raise
-    result = Result(verdict.run.lowered, summarize(job, verdict, size, start), verdict.run.steps)
+    with ExitStack() as ending:
+        try:
+            verdict = run_pipeline(job, steps, student, ending)
+        except RunError:
+            job.blame_data()
+            raise
+        result = Result(
+            verdict.run.lowered, summarize(job, verdict, size, start), verdict.run.steps
+        )
     if not result.report.quality.passed or missed_targets(result.report):
         raise BudgetError(advice(job, steps, result.report), result)
     return result

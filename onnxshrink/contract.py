@@ -95,6 +95,8 @@ class Pass(BaseModel):
     needs_training: ClassVar[bool] = False
     #: Whether the pass can follow a plan.
     plans: ClassVar[bool] = False
+    #: The options that a plan takes the place of.
+    amounts: ClassVar[tuple[str, ...]] = ()
     #: Whether the pass aims at a target size or speed-up, if one is given.
     takes_targets: ClassVar[bool] = False
 
@@ -130,7 +132,7 @@ class Pass(BaseModel):
 
     def following(self, plan: Choices | None) -> Self:
         """This pass, told what to do with each layer."""
-        copy = self.model_copy()
+        copy = self.model_copy(update=dict.fromkeys(() if plan is None else self.amounts))
         copy._plan = plan
         return copy
 

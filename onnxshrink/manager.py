@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,6 +19,7 @@ from onnxshrink.graph.interface import restore_interface
 from onnxshrink.graph.io import tensor_bytes
 from onnxshrink.graph.layers import find_layers
 from onnxshrink.graph.lowering import lower
+from onnxshrink.interrupts import first_interrupt_ignored
 from onnxshrink.job import Job
 from onnxshrink.metrics.base import Score
 from onnxshrink.ranks import agreed
@@ -53,10 +55,13 @@ class Verdict:
     notes: list[str]
 
 
-def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) -> Verdict:
+def run_pipeline(
+    job: Job, passes: list[Pass], student: ir.Model | None, ending: ExitStack
+) -> Verdict:
     """Run the passes on the original, or on a student that is to stand in for it.
 
-    Where a result is too lossy or too slow, and a pass had a choice, redo it.
+    Where a result is too lossy or too slow, and a pass had a choice, redo it. ``ending``
+    lasts until the caller has the result.
     """
     for step in passes:
         job = step.resume(job)
@@ -66,7 +71,12 @@ def run_pipeline(job: Job, passes: list[Pass], student: ir.Model | None = None) 
     for step in passes[1:]:
         step.check_model(cleaned.model, Context(job, None))
     notes: list[str] = []
-    run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
+    if passes[-1].takes_targets:  # It has searched once and for all, and Ctrl-C only ends that.
+        run, _ = _through(job, cleaned, passes, job.limit, keep_kernels=False)
+        ending.enter_context(first_interrupt_ignored())
+        run, score = _judged(job, run, notes)
+    else:
+        run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
     latency = _latency(job, run, 0.4)
     while run.fallback and _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
         run, score = _judged(job, run.fallback(), notes)
@@ -104,11 +114,8 @@ def _within_budget(
 ) -> tuple[Run, Score]:
     limit, retries = job.limit, 0
     while True:
-        restart = None
-        for index in range(len(run.records), len(passes)):
-            context = Context(job, _budget(limit, passes[index + 1 :]), keep_kernels)
-            before, run = run, _apply(job, run, passes[index], context)
-            restart = restart or (before if context.steered else None)
+        context = Context(job, limit)
+        run, restart = _through(job, run, passes, limit, keep_kernels)
         run, score = _judged(job, run, notes)
         if job.limit is None or limit is None or score.drop <= job.limit:
             return run, score
@@ -120,6 +127,18 @@ def _within_budget(
         notes.append(_second_try(score))
         run, retries = restart, retries + 1
         limit = min(limit, believed) * min(0.6, max(job.limit / score.drop, 0.2))
+
+
+def _through(
+    job: Job, run: Run, passes: list[Pass], limit: float | None, keep_kernels: bool
+) -> tuple[Run, Run | None]:
+    """The state after the remaining passes, and that before the first which the budget steered."""
+    restart = None
+    for index in range(len(run.records), len(passes)):
+        context = Context(job, _budget(limit, passes[index + 1 :]), keep_kernels)
+        before, run = run, _apply(job, run, passes[index], context)
+        restart = restart or (before if context.steered else None)
+    return run, restart
 
 
 def _judged(job: Job, run: Run, notes: list[str]) -> tuple[Run, Score]:
@@ -175,7 +194,7 @@ def _after(
         curve=outcome.curve,
         frontier=outcome.frontier,
     )
-    steps = [*run.steps, *outcome.repeating(step)]
+    steps = run.steps[:1] if outcome.finished else [*run.steps, *outcome.repeating(step)]
     gentler = outcome.fallback
     fallback = partial(_after, job, run, step, gentler, seconds, probed) if gentler else None
     return Run(outcome.model, lowered, multiplies, [*run.records, record], steps, fallback)

@@ -65,6 +65,10 @@ def _step(table: Any, path: str | os.PathLike[str]) -> Pass:
         raise UsageError(f"A recipe may not name a file to write. Take {local[0]} out of {path}.")
     if plan is not None and not kind.plans:
         raise UsageError(f"{kind.name} takes no plan. Take it out of {path}.")
+    if plan is not None and (both := [key for key in kind.amounts if key in options]):
+        raise UsageError(
+            f"{kind.name} has both {both[0]} and a plan in {path}. Take one of them out."
+        )
     if plan is not None and not (
         isinstance(plan, dict) and all(type(value) in (int, str) for value in plan.values())
     ):

@@ -50,7 +50,12 @@ def replay(tmp_path):
 
 @pytest.mark.parametrize(
     ("passes", "goal"),
-    [("auto:train=false", "speed"), ("auto:train=false", "size"), ("prune,svd,quant", "speed")],
+    [
+        ("auto:train=false", "speed"),
+        ("auto:train=false", "size"),
+        ("prune,svd,quant", "speed"),
+        ("svd:rank=96,quant:bits=7", "speed"),
+    ],
 )
 def test_a_replay_gives_the_same_file_without_searching(tmp_path, passes, goal):
     found, path, labels = search(passes, goal=goal), tmp_path / "plan.toml", set()
@@ -91,6 +96,8 @@ def test_a_stored_recipe_is_followed(replay, text):
         ("= 128", "= ", "no TOML"),
         ("= 128", "= 500", "from 1 to 384"),
         ("= 32", '= "half"', "rank 'half'"),
+        ("= 32", "= 200", "from 1 to 153"),
+        ("equalize = false", "bits = 4", "both bits and a plan"),
         ("= 32", "= 0.5", "whole number"),
         ("Gemm_4", "Gemm_9", "'Gemm_9', which is not in this model"),
         ("Gemm_4", "a.b", "quotes"),

@@ -6,6 +6,8 @@ import re
 
 import onnx_ir as ir
 
+from onnxshrink.graph.edit import is_op
+
 
 def restore_interface(model: ir.Model, original: ir.Model) -> None:
     """Give ``model`` the original's declared inputs and outputs, and no more annotations than it.
@@ -26,6 +28,8 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
             node.metadata_props.clear()  # Exporters' stack traces.
             if node.name not in given and re.fullmatch(r"[A-Za-z]+(_\d+)?", node.name or ""):
                 node.name = None  # Made up, and it only takes space.
+            if is_op(node, "Constant") and (tensor := node.attributes.get_tensor("value")):
+                tensor.name = None  # Loading has named it after its output.
             for value in node.outputs:
                 value.metadata_props.clear()
                 if not annotated and not value.is_graph_output():

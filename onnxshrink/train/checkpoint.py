@@ -1,11 +1,7 @@
-"""The state of a training run on disk, and stopping for it at a clean point."""
+"""The state of a training run on disk."""
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,23 +58,3 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
             f"onnxshrink reads up to version {VERSION}. {_REMEDY}"
         )
     return content
-
-
-@contextmanager
-def deferred_interrupts(enabled: bool) -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, and deliver the first at the end of the block."""
-    caught: list[int] = []
-    enabled &= threading.current_thread() is threading.main_thread()
-    numbers = [
-        number
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if enabled and signal.getsignal(number) not in (None, signal.SIG_IGN)
-    ]
-    handlers = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if caught:
-            signal.raise_signal(caught[0])

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from onnxshrink.interrupts import deferred_interrupts
 from onnxshrink.progress import Track
 from onnxshrink.ranks import rank, rank_count
 from onnxshrink.train import team
-from onnxshrink.train.checkpoint import Checkpoint, deferred_interrupts
+from onnxshrink.train.checkpoint import Checkpoint
 from onnxshrink.train.lessons import Course, Lessons
 from onnxshrink.train.objective import Objective
 from onnxshrink.train.plan import Plan

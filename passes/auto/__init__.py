@@ -60,12 +60,13 @@ class Auto(Pass):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         job, settings = context.job, context.job.settings
-        limit = job.metric.default_limit if context.budget is None else context.budget
+        limits = (context.budget, job.limit, job.metric.default_limit)
+        limit = next((each for each in limits if each is not None), None)
         if limit is None and not settings.targeted:
             raise UsageError("auto needs a budget to search within. Give --max-drop a number.")
         clock = Clock(job)
         # A target is reached whatever that costs, and the gate then has its say.
-        aim = None if settings.targeted and context.budget is None else limit
+        aim = None if settings.targeted and job.limit is None else limit
         aim = aim and aim * (1 - _MARGIN)
         inner = Context(replace(job, track=clock.track), aim, wary=True, probed=context.probed)
         board = Board(model, job)
@@ -77,7 +78,8 @@ class Auto(Pass):
                 reach_size(search, settings.target_size)
             elif settings.target_speedup is not None:
                 reach_speedup(search, settings.target_speedup)
-            else:
+            # A target that came at too high a price may yet be within reach from the other side.
+            if not settings.targeted or (aim is not None and board.best.point.drop > aim):
                 search.spend_budget()
         except OutOfTime:
             notes.append("The time limit ended the search. This is the best model that it found.")

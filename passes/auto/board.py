@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 #: Latencies within this ratio, or this many seconds, count as the same.
 SAME, _SAME_SECONDS = 1.03, 2e-7
-_NOT_SLOWER, _NOT_SLOWER_BY = 1.06, 1e-6
+_NOT_SLOWER, _NOT_SLOWER_BY = 1.05, 3e-7
 _KEPT = 3  # Models to fall back on, beside the first that was found and the input.
 _TIMING_SECONDS = 1.0
 
@@ -42,7 +42,10 @@ class Board:
         self._job, self.points = job, list[Point]()
         self.start = Outcome(cleaned, steps=[])
         (seconds,) = timing.latencies([job.original], job.feed, job.settings.threads)
-        point = Point("input", file_size(job.original), 1000 * seconds, 0.0)
+        bare = job.original.clone()
+        restore_interface(bare, job.original)
+        self._turn = min(_TIMING_SECONDS, job.settings.time_limit / 30)
+        point = Point("input", file_size(bare), 1000 * seconds, 0.0)
         as_given = Outcome(job.original, steps=[], finished=True)
         self._leaders = [Entry(as_given, point, job.original)]
         self.points.append(point)
@@ -62,12 +65,16 @@ class Board:
         restore_interface(stored, job.original)
         timed = lower(outcome.model, job.settings.portable, packed=False)
         # Beside the best so far, so that a change in the machine's load does not decide.
-        old, new = timing.latencies(
-            [best.timed, timed], job.feed, job.settings.threads, _TIMING_SECONDS
-        )
+        old, new = timing.latencies([best.timed, timed], job.feed, job.settings.threads, self._turn)
         label = ",".join(step.name for step in outcome.steps or ()) or "clean"
         point = Point(label, file_size(stored), best.point.latency_ms * new / old, drop)
         entry = Entry(outcome, point, timed)
+        if self.slower(entry):  # Refusing a model is worth a second look, at the input itself.
+            old, new = timing.latencies(
+                [job.original, timed], job.feed, job.settings.threads, 2 * self._turn
+            )
+            point = replace(point, latency_ms=self.input.point.latency_ms * new / old)
+            entry = Entry(outcome, point, timed)
         self.points.append(point)
         logger.info("Measured %s", point)
         fits = point.bytes <= self.input.point.bytes and not self.slower(entry)

@@ -11,6 +11,7 @@ from onnxshrink.job import Job
 T = TypeVar("T")
 
 _LEAST_RESERVE, _MOST_RESERVE = 0.03, 0.5  # Shares of the limit.
+_TIMING = 1.5  # Seconds, for the last model of the search and for the report.
 _CHECKS_TO_END = 4  # Judging, timing and saving take about this many checks of quality.
 
 
@@ -31,7 +32,7 @@ class Clock:
     def left(self) -> float:
         job, limit = self._job, self._job.settings.time_limit
         more = max(len(job.judge.samples) / len(job.tune.samples), 1)
-        reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit)
+        reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit) + _TIMING
         return job.deadline - min(reserve, _MOST_RESERVE * limit) - time.monotonic()
 
     def track(self, items: Sequence[T], label: str, /) -> Iterator[T]:

@@ -36,7 +36,7 @@ _FIRST_REACH, _LEAST_REACH = 2.0, 0.3
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
 _TRAINING_EFFORT = 0.4
 _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
-_OVERSHOOT = 1.11  # What the passes' own searches may add to a spent budget.
+_OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
 
 
 class Search:
@@ -142,17 +142,25 @@ class Search:
         found = prices.in_seconds(entry.timed, draft.model, entry.seconds, self.context)
         return Offers(draft, found, self.context)
 
+    def probe(self, offers: Offers) -> tuple[float, float]:
+        """The damage and the drop of one rung.
+
+        Shapes and bits predict their damage in different ways, and compare only once measured.
+        """
+        shapes = offers.ladder
+        rung = min(max(shapes.rung_damaging(_FIRST_GUESS), 1), shapes.top)
+        return shapes.damages[rung], self.context.drop(offers.build(shapes.plan(rung)).model)
+
     def _size_share(self, entry: Entry, offers: Offers) -> tuple[float, float]:
         """The share of the budget with which thinning saves more than bits do, and its damage."""
         quantizer, shapes = self._quantizer, offers.ladder
         assert quantizer is not None
         if quantizer.widths is None or not (in_bits := quantizer.damage_in_budget):
             return max(1 - self._spent(entry.point.drop), 0), _FIRST_GUESS
-        if not (rung := min(max(shapes.rung_damaging(_FIRST_GUESS), 1), shapes.top)):
+        if not shapes.top:
             return 0, 0
-        # The two ladders predict damage in different ways, so each is scaled by a measurement.
-        used = self._spent(self.context.drop(offers.build(shapes.plan(rung)).model))
-        in_shapes = shapes.damages[rung] / max(used, 0.1)
+        damage, drop = self.probe(offers)
+        in_shapes = damage / max(self._spent(drop), 0.1)
         widths, reach = quantizer.widths, 2.0 if self.trains else 1.0
 
         def size(share: float) -> float:

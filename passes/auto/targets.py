@@ -14,7 +14,6 @@ from .search import Search
 _ATTEMPTS = 5
 _AIM = 0.985  # Each correction goes a little past the target, so that it is not missed again.
 _CLOSE_ENOUGH = 0.9
-_WORTH_THINNING = 0.8  # As a share of the damage that fewer bits alone would do.
 
 
 def reach_speedup(search: Search, speedup: float) -> None:
@@ -49,28 +48,37 @@ def reach_size(search: Search, size: int) -> None:
     quantizer, entry = _wide(search, board.start)
     if board.shortfall(entry) <= 1 or search.context.job.fit is None:
         return
-    damage = _narrow(search, board.start, quantizer, entry, size)
+    per_bit = _narrow(search, board.start, quantizer, entry, size)
     widths, offers = quantizer.ladder_of_widths(entry.outcome), search.offers(board.start, entry)
     shapes, fixed = offers.ladder, max(entry.point.bytes - widths.costs[0], 0)
-
-    def harm(rung: int) -> float:
-        left = shapes.costs[rung] / shapes.costs[0]
-        bits = widths.rung_costing(_AIM * size / left - fixed)
-        recovered = 0.5 if search.trains else 1.0
-        return math.inf if bits is None else recovered * shapes.damages[rung] + widths.damages[bits]
-
-    rung = min(range(shapes.top + 1), key=harm)
-    if math.isinf(harm(rung)):
-        rung = shapes.top
-    elif harm(rung) > _WORTH_THINNING * damage:
+    if not shapes.top:
         return
+    per_shape, wanted, tried = _rate(search, *search.probe(offers)), _AIM * size, {0}
+
+    def harm(rung: int) -> tuple[float, int]:
+        bits = widths.rung_costing(wanted * shapes.costs[0] / shapes.costs[rung] - fixed)
+        if bits is None:
+            return math.inf, -rung
+        return per_shape * shapes.damages[rung] + per_bit * widths.damages[bits], rung
+
+    # Thinning makes the remaining weights more sensitive, so each try corrects both rates.
     for _ in range(_ATTEMPTS):
+        if (rung := min(range(shapes.top + 1), key=harm)) in tried:
+            break
+        tried.add(rung)
         draft = offers.build(shapes.plan(rung))
         draft = search.train(draft) if search.trains else draft
-        _narrow(search, draft, *_wide(search, draft), size)
-        if (shortfall := board.shortfall(board.best)) <= 1 or rung == shapes.top:
-            break
-        rung = shapes.rung_costing(_CLOSE_ENOUGH * shapes.costs[rung] / shortfall) or shapes.top
+        quantizer, entry = _wide(search, draft)
+        per_shape = _rate(search, shapes.damages[rung], entry.point.drop)
+        per_bit = _narrow(search, draft, quantizer, entry, size) or per_bit
+        if (shortfall := board.shortfall(board.best)) > 1:
+            wanted *= _CLOSE_ENOUGH / shortfall
+
+
+def _rate(search: Search, damage: float, drop: float, before: float = 0.0) -> float:
+    """The loss for each unit of damage, on the scale on which losses add up."""
+    power = search.context.job.metric.power
+    return float(min(max(drop**power - before**power, 1e-9), 1e9) / max(damage, 1e-12))
 
 
 def _wide(search: Search, draft: Outcome) -> tuple[Quantizer, Entry]:
@@ -80,13 +88,12 @@ def _wide(search: Search, draft: Outcome) -> tuple[Quantizer, Entry]:
 
 
 def _narrow(search: Search, draft: Outcome, quantizer: Quantizer, wide: Entry, size: int) -> float:
-    """Take bits away until the file is small enough. Returns the damage that this does."""
-    ladder, rung, found = quantizer.ladder_of_widths(wide.outcome), 0, wide.point.bytes
-    reached = found <= size
+    """Take bits away until the file is small enough. Returns the rate of that loss, or 0."""
+    ladder, rung, entry = quantizer.ladder_of_widths(wide.outcome), 0, wide
     for _ in range(_ATTEMPTS * quantizer.survey.packs):
-        if reached or rung == ladder.top:
+        if entry.point.bytes <= size or rung == ladder.top:
             break
-        rung = ladder.rung_costing(ladder.costs[rung] + _AIM * size - found) or ladder.top
-        found = search.enter(draft.then(Quant(), quantizer.build(ladder.plan(rung)))).point.bytes
-        reached = found <= size
-    return ladder.damages[rung] if reached else math.inf
+        wanted = ladder.costs[rung] + _AIM * size - entry.point.bytes
+        rung = ladder.rung_costing(wanted) or ladder.top
+        entry = search.enter(draft.then(Quant(), quantizer.build(ladder.plan(rung))))
+    return _rate(search, ladder.damages[rung], entry.point.drop, wide.point.drop) if rung else 0.0

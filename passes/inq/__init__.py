@@ -32,6 +32,7 @@ PRESETS = {
     "alexnet": "0.3/0.6/0.8/1",
     "googlenet": "0.2/0.4/0.6/0.8/1",
 }
+_EFFORT = 0.5  # Of one finetune, for all steps together: least squares does much of the work.
 _BY_BITS = {
     5: PRESETS["resnet"],
     4: "0.3/0.5/0.8/0.9/0.95/1",
@@ -127,7 +128,7 @@ class Inq(Pass):
             if (left := end - time.monotonic()) > 0:
                 seconds = left / (len(shares) - done + 1)
                 step = Finetune(epochs=self.epochs, weight_decay=self.weight_decay, time=seconds)
-                outcome.absorb(step.train(outcome.model, context, 1 / len(shares)))
+                outcome.absorb(step.train(outcome.model, context, _EFFORT / len(shares)))
         if left <= 0:
             outcome.notes.append("The time limit cut training short.")
 

@@ -49,6 +49,8 @@ class Progress:
         the weights that stay free make up for the others.
         """
         rank = np.abs(matrix / self.grid.scale) if rng is None else rng.random(matrix.shape)
+        if fit is not None and rng is None:  # What is left for last must matter least.
+            rank = rank * np.sqrt(np.einsum("gii->gi", fit[1]))[..., None]
         rank[self.frozen] = np.inf
         free = np.zeros(matrix.size, bool)
         if count := round((1 - share) * matrix.size):

@@ -40,6 +40,7 @@ class Prune(Pass):
     name = "prune"
     stage = Stage.STRUCTURE
     plans = True
+    amounts = ("keep",)
 
     keep: float | None = Field(
         None, gt=0, le=1, description="Keep this share of the channels that can be removed."

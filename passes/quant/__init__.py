@@ -29,6 +29,7 @@ class Quant(Pass):
     name = "quant"
     stage = Stage.GRID
     plans = True
+    amounts = ("bits",)
 
     bits: int | None = Field(None, description="Give every weight this many: 2 to 8, or 16.")
     mode: Literal["auto", "static", "dynamic", "weight-only", "float16"] = Field(

@@ -89,7 +89,7 @@ class Survey:
                 candidate.bar(f"in blocks of {block}")
             if stated == Mode.WEIGHT_ONLY:
                 candidate.bar("as asked")
-            elif options.bits == 16:
+            elif self._stated_bits(candidate) == 16:
                 candidate.bar("no integer kernel takes 16 bits")
             elif stated == Mode.DYNAMIC:
                 candidate.bar("dynamic convolutions are slow", Mode.STATIC)
@@ -102,6 +102,11 @@ class Survey:
         if stated is None:
             modes.bar_slow_modes(self.candidates, self.model, self.shapes)
 
+    def _stated_bits(self, candidate: Candidate) -> float:
+        """The fixed width that an option or a plan gives the weight, or else 8."""
+        planned = Treatment.parse((self.options.plan or {}).get(candidate.lead.name, Mode.FLOAT))
+        return self.options.bits or (8 if planned.coded else planned.bits)
+
     def _block(self, candidate: Candidate) -> int:
         """A decoder has outliers in its activations, and multiplies one row at a time."""
         options, layer = self.options, candidate.lead
@@ -109,7 +114,7 @@ class Survey:
         if options.granularity == "auto" and options.mode in ("auto", "weight-only"):
             cached = any("past" in name_of(value) for value in self.model.graph.inputs)
             decoder = cached or isinstance(self._job.metric, Perplexity)
-            wanted |= decoder and (options.bits or 8) < 8 and layer.kind is not Kind.CONV
+            wanted |= decoder and self._stated_bits(candidate) < 8 and layer.kind is not Kind.CONV
         block = options.block or _USUAL_BLOCK
         return block if wanted and layer.layout.fan_in >= block and not candidate.gridded else 0
 

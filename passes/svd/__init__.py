@@ -34,6 +34,7 @@ class Svd(Pass):
     name = "svd"
     stage = Stage.STRUCTURE
     plans = True
+    amounts = ("rank", "ratio", "energy")
 
     rank: int | None = Field(None, gt=0, description="Split every layer at exactly this rank.")
     ratio: float | None = Field(

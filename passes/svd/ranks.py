@@ -67,10 +67,13 @@ def cheaper(target: Target) -> list[int]:
 def planned(targets: dict[str, Target], plan: Choices) -> Plan[int | str]:
     """A recipe's ranks, checked, for all targets."""
     for name, rank in plan.items():
-        if not isinstance(rank, int) or rank < 1:
-            raise UsageError(f"The recipe gives {name!r} the rank {rank!r}. Give a number above 0.")
-    splits = {name: if_cheaper(targets[name], int(rank)) for name, rank in plan.items()}
-    return {**dict.fromkeys(targets, "not in the plan"), **splits}
+        most = (targets[name].layer.layout.size - 1) // targets[name].size(1)
+        if rank not in range(1, most + 1):
+            raise UsageError(
+                f"The recipe gives {name!r} the rank {rank!r}. Give a number from 1 to {most}, "
+                "above which a split is no cheaper, or delete the line."
+            )
+    return {**dict.fromkeys(targets, "not in the plan"), **plan}
 
 
 def _choices(

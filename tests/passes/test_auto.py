@@ -1,6 +1,8 @@
 """The search, from the outside. Time is made up here, from the size of a model: see conftest."""
 
+import signal
 import time
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ from onnxshrink.gate import Gate
 from onnxshrink.metrics.base import Score
 from onnxshrink.runtime import timing
 from tests.cases import CASES, Builder
-from tests.helpers import error, integer_kernels, interface, run
+from tests.helpers import ROOT, error, integer_kernels, interface, run
 from tests.kinds import KINDS
 from tests.levels import correlated
 from tests.stacks import parsed
@@ -91,6 +93,33 @@ def test_ctrl_c_gives_the_best_so_far(label):
     assert "interrupted" in " ".join(result.report.passes[1].notes)
     assert (result.model.ByteSize() < MODEL.ByteSize() / 3) == (label == "Ranking channels")
     assert error(MODEL, result.model, NEW) < 0.05
+
+
+def test_one_ctrl_c_after_the_search_loses_nothing(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
+    def pressing(times):
+        def progress(items, what):
+            for _ in range(times * (what == "Judging the result")):
+                signal.raise_signal(signal.SIGINT)
+            return items
+
+        return search(data=None, progress=progress)
+
+    assert pressing(1).model.ByteSize() < MODEL.ByteSize() / 3
+    with pytest.raises(KeyboardInterrupt):
+        pressing(2)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_size_that_the_budget_allows_can_be_a_target():
+    example = ROOT / "models/example"
+    shrink = partial(
+        onnxshrink.optimize, example / "fashion.onnx", QUICK, data=example / "samples.npz"
+    )
+    size = round(1.3 * shrink(goal="size").report.after.bytes)
+    assert shrink(target_size=size).report.after.bytes <= size
 
 
 def test_the_time_limit_ends_a_step_midway(monkeypatch):

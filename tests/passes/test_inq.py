@@ -54,8 +54,8 @@ def test_the_largest_are_frozen_first_and_never_move():
     matrix, x = bell(64, 32)[None], correlated(64)["x"]
     progress, fit = Progress.start(matrix, 4, "layer"), (matrix, (x.T @ x / len(x))[None])
     first = progress.advance(matrix, 0.5, None, fit)
-    frozen = progress.frozen
-    assert frozen.mean() == 0.5 and np.abs(matrix[frozen]).min() >= np.abs(matrix[~frozen]).max()
+    frozen, size = progress.frozen, np.abs(matrix) * np.sqrt(np.square(x).mean(axis=0))[:, None]
+    assert frozen.mean() == 0.5 and size[frozen].min() >= 0.9999 * size[~frozen].max()
     last = progress.advance(progress.advance(first, 0.75, None, fit), 1, None, fit)
     np.testing.assert_array_equal(last[frozen], first[frozen])
     np.testing.assert_array_equal(progress.grid.nearest(last), last)
