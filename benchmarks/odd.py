@@ -6,6 +6,7 @@ but the timing is kept in WORK, so delete a run's folder to repeat it.
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -38,7 +39,7 @@ MODELS = {
 }
 PIPELINES = ("svd,quant", "prune", "auto")
 COLUMNS = ("Model", "Origin", "Passes", "Exit code", "Smaller", "Faster", "Drop", "Run")
-_CALLS = 5
+_TURN_SECONDS = 0.005
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
@@ -95,13 +96,18 @@ def drop(model: Path, result: Path, metric: str) -> str:
 
 
 def least_times(models: list[Path], feed: Arrays, seconds: float) -> dict[Path, float]:
-    """On one thread. The models take turns, and each counts by the median of its best turn."""
-    sessions = {model: open_session(model, 1) for model in models}
-    best, deadline = dict.fromkeys(models, np.inf), time.monotonic() + seconds
-    while time.monotonic() < deadline or np.inf in best.values():
-        for model, session in sessions.items():
-            calls = timeit.repeat(partial(session.run, None, feed), number=1, repeat=_CALLS)
-            best[model] = min(best[model], np.median(calls))
+    """Processor time for a call on one thread. The models take turns, and the best turn counts."""
+    timers = {
+        model: timeit.Timer(partial(open_session(model, 1).run, None, feed), timer=time.thread_time)
+        for model in models
+    }
+    best = {model: timer.timeit(1) for model, timer in timers.items()}
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        for model, timer in timers.items():
+            timer.timeit(1)  # Its weights are back in the cache after this.
+            calls = math.ceil(_TURN_SECONDS / best[model])
+            best[model] = min(best[model], timer.timeit(calls) / calls)
     return best
 
 
