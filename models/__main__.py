@@ -6,13 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from models import decoder, distilbert, lstm, minilm, mlp, resnet
+from models import decoder, distilbert, lstm, minilm, mlp, resnet, vit
 from models.workload import Workload
 
 RECIPES: dict[str, Callable[[Path, Workload], None]] = {
     "mlp": mlp.build,
     "resnet18": partial(resnet.build, "microsoft/resnet-18"),
     "resnet50": partial(resnet.build, "microsoft/resnet-50"),
+    "vit": vit.build,
     "distilbert": distilbert.build,
     "decoder": decoder.build,
     "minilm": minilm.build,

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from transformers import AutoModelForImageClassification
 
@@ -14,12 +15,16 @@ STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 def build(repository: str, data: Path, out: Workload) -> None:
+    build_with_images(AutoModelForImageClassification.from_pretrained(repository), data, out)
+
+
+def build_with_images(network: torch.nn.Module, data: Path, out: Workload) -> None:
     """The images are already 224 x 224, and their names start with the class index."""
     calib_files, test_files = (
         sorted((data / "imagenet-sample" / split).iterdir()) for split in ("calib", "test")
     )
     calib = _read_images([calib_files[index] for index in shuffled(len(calib_files))])
-    export_classifier(AutoModelForImageClassification.from_pretrained(repository), calib, out.model)
+    export_classifier(network, calib, out.model)
     np.savez(out.calib, **calib)
     labels = np.array([int(file.name.partition("_")[0]) for file in test_files])
     np.savez(out.test, **_read_images(test_files), labels=labels)

@@ -1,0 +1,101 @@
+"""How many tokens to merge at each site."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from onnxshrink.allocator import Choice, Ladder, Plan
+from onnxshrink.context import Context
+from onnxshrink.contract import Choices
+from onnxshrink.errors import UsageError
+from onnxshrink.gate import Gate
+from onnxshrink.graph import cost
+from onnxshrink.graph.edit import name_of
+from onnxshrink.metrics.error import Error
+
+from .merge import most_merged
+from .rewrite import with_merges
+from .sites import Stream
+
+_SHARES = [step / 20 for step in range(11)]  # Of the tokens that reach a site.
+_PROBED = 0.3
+_GROWTH = 2.5  # Damage rises with this power of the share.
+_PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 4e11, 8, 256
+#: A merge takes as long as this many multiplies for each pair of tokens and each channel.
+_MERGE, _MERGE_NODES = 1.7, 40
+
+
+class Amounts:
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._flow = stream, stream.flow
+        #: The multiplies on all tokens between each site and the next.
+        self._work: dict[str, int] = {}
+        starts, current = {site.tokens: name for name, site in stream.sites.items()}, None
+        for node in stream.model.graph:
+            if current is not None and any(map(stream.flow.of, node.inputs)):
+                self._work[current] += cost.node_multiplies(node, stream.flow.shapes)
+            if name := starts.get(name_of(node.outputs[0])):
+                current, self._work[name] = name, 0
+
+    def counts(self, shares: Mapping[str, float]) -> Plan[int]:
+        """The tokens that are left at each site that merges any."""
+        count, found = self._flow.count, {}
+        for name in self._stream.sites:
+            most = most_merged(count, self._flow.leading)
+            if gone := min(round(shares.get(name, 0) * count), most):
+                found[name] = count = count - gone
+        return found
+
+    def planned(self, plan: Choices) -> Plan[int]:
+        count, found = self._flow.count, {}
+        for name in self._stream.sites:
+            wanted, least = plan.get(name, count), count - most_merged(count, self._flow.leading)
+            if not isinstance(wanted, int) or not least <= wanted <= count:
+                raise UsageError(
+                    f"The recipe's tokens gives {name!r} {wanted!r}. {count} tokens arrive there, "
+                    f"so give a number from {least} to {count}."
+                )
+            if wanted < count:
+                found[name] = count = wanted
+        return found
+
+    def kept(self, counts: Mapping[str, int]) -> float:
+        """The share of the tokens, averaged over the multiplies from the first site on."""
+        count, total = self._flow.count, 0
+        for name, work in self._work.items():
+            count = counts.get(name, count)
+            total += count * work
+        return total / (self._flow.count * sum(self._work.values()))
+
+    def ladder(self, context: Context, for_speed: bool) -> Ladder[float]:
+        """Shares for each site. ``for_speed`` leaves out merges that cost more than they save."""
+        choices, later, flow = {}, sum(self._work.values()), self._flow
+        probed = self._probe(context)
+        for name, site in self._stream.sites.items():
+            pairs = flow.batch * flow.count**2
+            price = _MERGE * pairs * flow.shapes[site.tokens][2] + _MERGE_NODES * cost.NODE
+            price = price if for_speed else min(price, later * _SHARES[3])
+            damage = probed.get(name, later)  # Unprobed, all sites merge about equal shares.
+            choices[name] = [
+                Choice(
+                    share,
+                    price * bool(share) - share * later,
+                    damage * (share / _PROBED) ** _GROWTH,
+                )
+                for share in _SHARES
+            ]
+            later -= self._work[name]
+        return Ladder(choices)
+
+    def _probe(self, context: Context) -> dict[str, float]:
+        """The squared relative error at the outputs, after one merge at each site."""
+        job, stream = context.job, self._stream
+        if job.fit is None:
+            return {}
+        work = _PROBE_WORK / len(stream.sites)
+        samples = job.afford(job.fit.head(_PROBE_MOST), work, _PROBE_LEAST)
+        gate, found = Gate(stream.model, Error(), samples, job.track), {}
+        for name in stream.sites:
+            merged = with_merges(stream, self.counts({name: _PROBED}))
+            found[name] = min(gate.measure(merged, "Probing merges").drop / 100, 1.0) ** 2
+        return found

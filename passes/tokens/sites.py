@@ -1,0 +1,160 @@
+"""Finding where tokens can merge: behind each attention, where one tensor carries everything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Shapes
+from onnxshrink.context import EXCLUDED, Context
+from onnxshrink.graph.edit import constant, is_op, name_of, required
+from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.opset import opset, raise_opset
+from onnxshrink.graph.segment import reads
+from onnxshrink.runtime.frontier import Frontier
+from onnxshrink.runtime.session import RunError
+from onnxshrink.runtime.shapes import observe_shapes
+
+from ..clean.symbolic import SymbolicShapes
+from .axes import Flow
+
+_OPSET = 13
+_FEWEST = 8  # Tokens.
+NO_ATTENTION = "no attention that is written out with a Softmax"
+_BYPASSED = "no tensor alone carries the tokens, as with a padding mask or a single block"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place to merge at. It goes by the name of the first layer behind it."""
+
+    tokens: str  #: The ``[batch, tokens, channels]`` tensor.
+    seen: str  #: That layer's input, by which tokens are compared.
+
+
+@dataclass(frozen=True)
+class Stream:
+    model: ir.Model  #: At an opset that has all that a merge needs.
+    flow: Flow
+    sites: dict[str, Site]  #: In the order in which they run.
+    doubled: Shapes  #: The shapes at twice the batch, where that is free.
+
+    def layers_from(self, site: str) -> list[Layer]:
+        """The layers that see fewer tokens after a merge at this site."""
+        layers = find_layers(self.model)
+        first = [layer.name for layer in layers].index(site)
+        return [layer for layer in layers[first:] if self.flow.of(layer.input)]
+
+
+def find_stream(model: ir.Model, context: Context) -> Stream | str:
+    """The sites of a model, or why it has none. Most that have none are not even run."""
+    if not any(is_op(node, "Softmax") and node.outputs[0].uses() for node in model.graph):
+        return NO_ATTENTION
+    if isinstance(found := _candidates(model), str):
+        return found
+    if opset(model) < _OPSET:
+        model = model.clone()
+        if not raise_opset(model, _OPSET, context.shapes(model)):
+            return f"cannot be converted to opset {_OPSET}"
+        return find_stream(model, context)
+    shapes, excluded = context.shapes(model), context.layers(model)[1]
+    layers, reason = find_layers(model), "too few tokens"
+    for start in found:
+        if len(shape := shapes.get(name_of(start), ())) != 3 or shape[1] < _FEWEST:
+            continue
+        flow = Flow(model, start, shapes)
+        behind = [layer for layer in layers if flow.of(layer.input)]
+        if obstacle := _obstacle(model, flow, behind, excluded, context):
+            reason = obstacle
+        elif sites := _sites(model, flow, found, behind):
+            doubled = _doubled(model, context)
+            return Stream(model, flow, sites, doubled) if doubled else "the batch is not free"
+    return reason
+
+
+def _candidates(model: ir.Model) -> list[ir.Value] | str:
+    shapes, found, attended = SymbolicShapes(model.graph), [], False
+    fixed = all(
+        value.shape is not None and all(isinstance(size, int) for size in value.shape[1:])
+        for value in model.graph.inputs
+    )
+    for node, waist in _waists(model.graph):
+        attended |= is_op(node, "Softmax")
+        shape = shapes.of(waist)
+        many = shape is None or (len(shape) == 3 and (shape[1].number or _FEWEST) >= _FEWEST)
+        if attended and waist is not None and many:
+            found.append((waist, fixed or (shape is not None and shape[1].number is not None)))
+            attended = False
+    if not found:
+        return _BYPASSED
+    return [waist for waist, steady in found if steady] or "the number of tokens is not fixed"
+
+
+def _data(graph: ir.Graph) -> tuple[set[ir.Value], list[ir.Node]]:
+    """The values that depend on more of the inputs than their shapes, and their producers."""
+    values, nodes = {value for value in graph.inputs if not value.is_initializer()}, []
+    for node in graph:
+        if not is_op(node, "Shape", "Size") and values.intersection(reads(node)):
+            values.update(node.outputs)
+            nodes.append(node)
+    return values, nodes
+
+
+def _waists(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value | None]]:
+    """Each node that works on data, with its result if no other data is needed later."""
+    data, nodes = _data(graph)
+    last = {value: place for place, node in enumerate(nodes) for value in reads(node)}
+    last |= dict.fromkeys(graph.outputs, len(nodes))
+    live = data.intersection(graph.inputs)
+    for place, node in enumerate(nodes):
+        live = {value for value in (*live, *node.outputs) if last.get(value, 0) > place}
+        yield node, node.outputs[0] if live == {node.outputs[0]} else None
+
+
+def _obstacle(
+    model: ir.Model, flow: Flow, behind: list[Layer], excluded: dict[str, str], context: Context
+) -> str | None:
+    if flow.obstacle:
+        return flow.obstacle
+    if any(layer.name in excluded for layer in behind):
+        return EXCLUDED
+    if any(layer.weight.dtype != ir.DataType.FLOAT for layer in behind):
+        return "not float32"
+    masks = [required(n, flow.masks[name_of(n)]) for n in model.graph if n.name in flow.masks]
+    if _data(model.graph)[0].intersection(masks):
+        return _BYPASSED
+    arrays = [array for mask in masks if (array := constant(mask)) is not None]
+    if computed := [mask for mask in dict.fromkeys(masks) if constant(mask) is None]:
+        if any(mask.producer() is None for mask in computed):
+            return _BYPASSED
+        frontier = Frontier(model, context.job.tune.samples.head(1))
+        arrays += [spool[0] for spool in frontier.fetch(*computed)]
+    return "attention has a mask or a bias by position" if any(map(np.any, arrays)) else None
+
+
+def _sites(
+    model: ir.Model, flow: Flow, waists: list[ir.Value], behind: list[Layer]
+) -> dict[str, Site]:
+    readers, sites, waist = {layer.node: layer for layer in behind}, {}, None
+    for node in model.graph:
+        if waist is not None and (layer := readers.get(node)):
+            sites[layer.name], waist = Site(name_of(waist), name_of(layer.input)), None
+        if (value := node.outputs[0]) in waists and flow.of(value) == {1: 1}:
+            shape = flow.shapes[name_of(value)]
+            waist = value if shape[:-1] == (flow.batch, flow.count) else None
+    return sites
+
+
+def _doubled(model: ir.Model, context: Context) -> Shapes | None:
+    feed = dict(context.job.feed)
+    for value in model.graph.inputs:
+        free = value.shape is None or (len(value.shape) and not isinstance(value.shape[0], int))
+        if free and (name := name_of(value)) in feed and feed[name].ndim:
+            feed[name] = np.concatenate([feed[name]] * 2)
+    try:
+        return observe_shapes(model, feed)
+    except RunError:
+        return None
