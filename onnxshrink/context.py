@@ -100,14 +100,19 @@ class Context:
         self.probed |= found
         return found
 
-    def drop(self, model: ir.Model) -> float:
-        """A cautious figure for the drop of a working model, on the samples kept for steering.
+    def score(self, model: ir.Model) -> Score:
+        """Of a working model, on the samples kept for steering.
 
         Each model is measured once, so it must not be changed afterwards.
         """
         if (score := self._scores.get(model)) is None:
             lowered = lower(model, self.job.settings.portable, packed=False)
             score = self._scores[model] = self.job.tune.measure(lowered, "Checking quality")
+        return score
+
+    def drop(self, model: ir.Model) -> float:
+        """A cautious figure for the drop of a working model."""
+        score = self.score(model)
         return max(score.cautious + self.wary * score.doubt, 0.0)
 
     def used(self, start: ir.Model, result: ir.Model) -> float:

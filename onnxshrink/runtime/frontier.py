@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.spool import Spool
-from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.edit import is_op, name_of
 from onnxshrink.graph.randomness import is_random, random_nodes
 from onnxshrink.graph.segment import ancestors, reads, segment
 from onnxshrink.runtime.session import Session
@@ -22,10 +22,14 @@ class Frontier:
 
     Each node runs once, so time is linear in depth. The part that has not run may be edited
     between calls.
+
+    Positions that the model picks by the data, such as the tokens to merge, are taken from the
+    ``leader``. Otherwise a slight change would reorder rows that are to be compared with its own.
     """
 
-    def __init__(self, model: ir.Model, samples: Samples) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, samples: Samples, leader: Frontier | None = None) -> None:
+        self._model, self._leader = model, leader
+        self._picks = {name_of(v): v for node in model.graph if (v := _picked(node)) is not None}
         self._done: set[ir.Node] = set()
         self._live: dict[str, tuple[ir.Value, Spool[Any]]] = {
             name_of(value): (value, Spool())
@@ -42,6 +46,8 @@ class Frontier:
 
     def fetch(self, *wanted: ir.Value) -> list[Spool[Array]]:
         """Run up to these values of the main graph, and return each for every batch."""
+        if self._leader is not None and self._picks:
+            self._follow(self._leader, wanted)
         nodes = ancestors(wanted, self._live)
         for node in [node for node in nodes if is_random(node)]:
             # It runs on its own, since each fork needs a new session to get the same draws.
@@ -65,7 +71,16 @@ class Frontier:
                 spool.repeat(self._batches)
         self._runs += self._batches
 
+    def _follow(self, leader: Frontier, wanted: Sequence[ir.Value]) -> None:
+        for pick in filter(None, map(_picked, ancestors(wanted, self._live))):
+            if (twin := leader._picks.get(name_of(pick))) is not None:
+                nodes = ancestors([pick], self._live)
+                self._run(nodes, [pick, *(v for v in wanted if v.producer() in nodes)])
+                self._live[name_of(pick)] = pick, leader.fetch(twin)[0]
+
     def _needed(self, value: ir.Value) -> bool:
+        if name_of(value) in self._picks:  # A follower may ask for it later.
+            return True
         return value.is_graph_output() or any(use.node not in self._done for use in value.uses())
 
     def _run(self, nodes: list[ir.Node], wanted: Iterable[ir.Value]) -> None:
@@ -96,6 +111,12 @@ class Frontier:
             for name, result in session.run(feed).items():
                 results[name].append(result)
         self._live.update((name_of(value), (value, results[name_of(value)])) for value in outputs)
+
+
+def _picked(node: ir.Node) -> ir.Value | None:
+    """The positions that a node picks, if nothing else of it is read."""
+    picks = is_op(node, "ArgMax", "ArgMin") or (is_op(node, "TopK") and not node.outputs[0].uses())
+    return node.outputs[-1] if picks else None
 
 
 def _type_of(item: Array | list[Array]) -> ir.TypeProtocol:

@@ -53,8 +53,8 @@ class Walk:
         self._places = {node: place for place, node in enumerate(model.graph)}
         self._twins = {layer.name: layer for layer in find_layers(reference or model)}
         self._model, self._original = model, reference or model
-        self._current = Frontier(model, samples)
         self._reference = None if reference is None else Frontier(reference, samples)
+        self._current = Frontier(model, samples, self._reference)
 
     def moments(self, layer: Layer, kept: Array | None = None) -> Moments | None:
         """None if the layer saw no finite input.

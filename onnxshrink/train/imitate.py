@@ -13,6 +13,7 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome
 from onnxshrink.data.samples import Samples
 from onnxshrink.job import Job
+from onnxshrink.metrics.base import Score
 from onnxshrink.metrics.top1 import Top1
 from onnxshrink.ranks import rank_count
 from onnxshrink.train import team
@@ -59,13 +60,18 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
     notes = list(_remarks(history, plan))
     if history.best_step:
         trained = student.write_back()
-        if team.from_lead(lambda: context.drop(trained) <= context.drop(model)):
+        if team.from_lead(lambda: _no_worse(context.score(trained), context.score(model))):
             changed = {layer.name: "trained" for layer in student.layers if student.trains(layer)}
             frozen = {x.name: "a fixed table" for x in student.layers if x.name not in changed}
             outcome = Outcome(trained, changed, frozen | excluded, notes, history.curve)
             return replace(outcome, epochs=plan.epochs)
     notes.append("Training did not help on the held-out samples, so the weights are as they were.")
     return replace(unchanged("training did not help", notes), curve=history.curve)
+
+
+def _no_worse(new: Score, old: Score) -> bool:
+    """An estimate from a few changed answers may not overrule the loss by its noise alone."""
+    return new.cautious <= old.cautious + old.estimated * old.uncertainty
 
 
 def _train(

@@ -19,6 +19,7 @@ from ..quant import Quant
 from ..quant.modes import Mode
 from ..quant.search import Quantizer, parsed
 from ..svd import Svd
+from ..tokens import Tokens
 from . import prices
 from .board import SAME, Board, Entry
 from .clock import Clock
@@ -30,10 +31,12 @@ _FIRST_GUESS = 0.06**2  # Damage: the squared relative error at the outputs.
 _WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
 _BOLDEST_STEP = 0.55
 _LEAST_ROOM = 0.15  # Of the budget. With less left, thinning is not tried.
+_TOKEN_SHARE = 0.7
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instead of fewer bits.
 #: The damage of a step ahead of training, in budgets.
 _FIRST_REACH, _LEAST_REACH = 2.0, 0.3
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
+_TRIES = 4
 _TRAINING_EFFORT = 0.4
 _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
@@ -57,6 +60,8 @@ class Search:
         if context.job.fit is None or not context.budget:
             return
         room = 1 - self._spent(entry.point.drop)
+        if room >= _LEAST_ROOM and not self._for_size:
+            draft, entry = self._fewer_tokens(draft, entry, room)
         if room < _LEAST_ROOM and not self._for_size:
             return
         offers = self.offers(draft, entry)
@@ -65,6 +70,13 @@ class Search:
             done, unit = self._at_once(offers, share, guess)
             if self.trains:
                 self._in_steps(offers, done, share, unit)
+
+    def _fewer_tokens(self, draft: Outcome, entry: Entry, room: float) -> tuple[Outcome, Entry]:
+        """Where tokens can be merged, that saves more for its damage than thinning does."""
+        merged = Tokens().run(draft.model.clone(), self.context.share(_TOKEN_SHARE * room))
+        if merged.plan and (found := self.finish(draft.then(Tokens(), merged))) is self.board.best:
+            return draft.then(Tokens(), merged), found
+        return draft, entry
 
     def make_sure(self) -> None:
         """Have something in hand where time may run out before the first careful result."""
@@ -173,15 +185,22 @@ class Search:
     def _at_once(self, offers: Offers, share: float, guess: float) -> tuple[int, float]:
         """Finish the boldest rung within ``share``. Gives it, and the damage worth that."""
         ladder, units = offers.ladder, [guess]
+        shares: list[float] = []
 
         def attempt(plan: Plan[Shape]) -> tuple[tuple[Outcome, float], float]:
             thinned, damage = offers.build(plan), ladder.damage(plan)
             used = self._spent(self.context.drop(thinned.model)) / share
             logger.info("Thinning with damage %.2g used %.2f", damage, used)
+            shares.append(used)
             units.append(damage / min(max(used, 0.1), 1e3))
             return (thinned, damage), used
 
-        found = climb(ladder, attempt, ladder.rung_damaging(guess), self._hurried)
+        def enough() -> (
+            bool
+        ):  # Each try costs walks through the model, for a step of a few per cent.
+            return self._hurried() or (len(shares) >= _TRIES and min(shares) <= 1)
+
+        found = climb(ladder, attempt, ladder.rung_damaging(guess), enough)
         if found is None:
             return 0, units[-1]
         self.finish(found[0])

@@ -187,3 +187,20 @@ def test_both_exporters(dynamo, tmp_path):
     result = shrunk(path, "tokens:keep=0.6")
     assert op_types(result.model)["TopK"] == 2
     assert error(path, result.model, patches(1)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "later", ["quant:bits=4", "prune:keep=0.8", "svd:ratio=0.8", "quant:bits=4,finetune"]
+)
+def test_later_passes_do_as_well_as_without_merges(later):
+    """A refit must pair each token with itself, though small changes alter what is merged."""
+    if "finetune" in later:
+        pytest.importorskip("torch")
+        later += ":epochs=1"
+    model, data, held = vit(blocks=4), patches(0, 100, noise=0.5), patches(1, noise=0.5)
+    first, second, both = (
+        shrunk(model, spec, data) for spec in ("tokens:keep=0.7", later, f"tokens:keep=0.7,{later}")
+    )
+    assert len(both.report.passes[2].changed) >= 0.7 * len(second.report.passes[1].changed)
+    apart = [error(model, each.model, held) for each in (first, second)]
+    assert error(model, both.model, held) < 1.2 * np.hypot(*apart)
