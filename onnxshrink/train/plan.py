@@ -16,15 +16,13 @@ from onnxshrink.job import Job
 from onnxshrink.ranks import rank_count
 from onnxshrink.train.augment import augmentable
 from onnxshrink.train.module import Scale
-from onnxshrink.train.recipe import Recipe
+from onnxshrink.train.recipe import FEW_SAMPLES, Recipe
 from onnxshrink.train.student import Student
 
 _WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
 _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
 _MOST_EPOCHS_ON_FEW = 4  # Past this, few samples that cannot be augmented are learnt by heart.
 _BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 8e9, 8, 128, 16
-#: With more parameters than this for each sample, the outputs alone teach too little.
-_FEW_SAMPLES = 200
 _FEATURES, _BLOCKS = 10.0, 0.15
 #: Sharp scores of few samples would teach their classes at the cost of all others.
 _TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
@@ -57,7 +55,7 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effo
     else:
         batch = min(recipe.batch or _BATCH_LEAST, count)
     per_epoch = math.ceil(count / batch) / rank_count()
-    few = sum(p.numel() for p in student.parameters()) > _FEW_SAMPLES * count
+    few = sum(p.numel() for p in student.parameters()) > FEW_SAMPLES * count
     varied = recipe.augment and augmentable(samples.first.feed)
     epochs = recipe.epochs
     if epochs is None:

@@ -8,6 +8,9 @@ from pydantic import BaseModel, Field
 
 from onnxshrink.settings import Duration
 
+#: With more parameters than this for each sample, the outputs alone teach too little.
+FEW_SAMPLES = 200
+
 
 class Recipe(BaseModel):
     """What is None is worked out from the model and the samples."""

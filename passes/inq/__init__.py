@@ -20,6 +20,7 @@ from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.ranks import rank
 from onnxshrink.runtime.walk import Walk
 from onnxshrink.settings import Duration, Settings
+from onnxshrink.train.recipe import FEW_SAMPLES
 
 from .. import gridding
 from ..finetune import Finetune, can_train
@@ -65,7 +66,7 @@ class Inq(Pass):
         "magnitude", description="Which weights are frozen first."
     )
     train: bool | None = Field(
-        None, description="Train between the steps. By default if torch and samples allow it."
+        None, description="Train between the steps. By default with torch and many samples."
     )
     epochs: float | None = Field(None, ge=0, description="Of training, after each step.")
     weight_decay: float = Field(0.01, ge=0, description="AdamW's decay of the free weights.")
@@ -98,7 +99,11 @@ class Inq(Pass):
         shares, states = _shares(self.schedule or _BY_BITS[self.bits]), dict[str, Progress]()
         trains = bool(names) and (can_train(model, context) if self.train is None else self.train)
         if trains:
-            self._with_training(outcome, names, shares, states, context)
+            # On few samples least squares does better than training, which then comes last.
+            size = sum(readers[0].layout.size for readers in weights)
+            few = self.train is None and size > FEW_SAMPLES * len(context.job.fit or ())
+            rounds = [shares] if few else [[share] for share in shares]
+            self._with_training(outcome, names, rounds, states, context)
         elif names:
             self._advance(model, model.clone(), names, shares, states, context)
         layers = _named(outcome.model, names)
@@ -117,18 +122,18 @@ class Inq(Pass):
         self,
         outcome: Outcome,
         names: list[str],
-        shares: list[float],
+        rounds: list[list[float]],
         states: dict[str, Progress],
         context: Context,
     ) -> None:
         end = min(context.job.deadline, time.monotonic() + (self.time or np.inf))
-        for done, share in enumerate(shares):
+        for done, shares in enumerate(rounds):
             # Training has moved the layers on purpose, so each is now fitted to itself.
-            self._advance(outcome.model, outcome.model.clone(), names, [share], states, context)
+            self._advance(outcome.model, outcome.model.clone(), names, shares, states, context)
             if (left := end - time.monotonic()) > 0:
-                seconds = left / (len(shares) - done + 1)
+                seconds = left / (len(rounds) - done + 1)
                 step = Finetune(epochs=self.epochs, weight_decay=self.weight_decay, time=seconds)
-                outcome.absorb(step.train(outcome.model, context, _EFFORT / len(shares)))
+                outcome.absorb(step.train(outcome.model, context, _EFFORT / len(rounds)))
         if left <= 0:
             outcome.notes.append("The time limit cut training short.")
 

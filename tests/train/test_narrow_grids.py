@@ -35,7 +35,9 @@ def test_frozen_weights_survive_training_and_weight_decay(monkeypatch):
         return seen[-1][0][None]
 
     monkeypatch.setattr(Progress, "advance", spy)
-    passes = "inq:bits=3:schedule=0.5/0.8/1:epochs=3:weight-decay=1,finetune:epochs=1:lr=0.1"
+    passes = (
+        "inq:train=true:bits=3:schedule=0.5/0.8/1:epochs=3:weight-decay=1,finetune:epochs=1:lr=0.1"
+    )
     result = shrink(product(bell(64, 96)), passes, correlated(64))
     final = decoded(result.model, 64)
     assert [round(frozen.mean(), 2) for _, frozen in seen] == [0.5, 0.8, 1]
@@ -54,7 +56,9 @@ def test_training_wins_quality_back_at_no_more_bytes(grid):
     assert tuned.ByteSize() <= rough.ByteSize() + 16
 
 
-@pytest.mark.parametrize("passes", ["inq:epochs=1", "binarize,finetune:epochs=2"])
+@pytest.mark.parametrize(
+    "passes", ["inq:epochs=1", "inq:epochs=1:train=true", "binarize,finetune:epochs=2"]
+)
 def test_recurrent_layers(passes):
     model, feeds = KINDS["recurrent"]()
     result = shrink(model, passes, feeds).model
