@@ -152,3 +152,29 @@ def test_a_softmax_that_is_written_out_marks_a_classifier(axis, metric):
     model = stack(body + " u = Exp(logits) total = ReduceSum(u, axes) p = Div(u, total)")
     model.graph.output[0].name = "p"
     assert shrink(model, "clean", FEEDS).report.quality.metric == metric
+
+
+def like_a_voice():
+    """Two small heads give the output's length. A probe seldom moves the second enough to show."""
+    rng = np.random.default_rng(0)
+    shapes = {"a": (32, 64), "b": (64, 64), "c": (32, 64), "w1": (32, 256), "w2": (256, 256)}
+    weights = {n: rng.standard_normal(s, np.float32) / s[0] ** 0.5 for n, s in shapes.items()}
+    weights["left"], weights["right"] = rng.standard_normal((2, 32, 16), np.float32)
+    weights["w1"] = weights.pop("left") @ weights.pop("right").T @ weights["w1"] / 20
+    weights |= {"zero": np.array(0), "one": np.array(1), "tiny": np.array(1e-6, np.float32)}
+    body = """
+        [loud] p = MatMul(x, a) q = Relu(p) [louder] r = MatMul(q, b)
+        [quiet] s = MatMul(x, c) t = Mul(s, tiny) u = Add(r, t) v = Abs(u) frames = Ceil(v)
+        total = ReduceSum<keepdims=0>(frames) count = Cast<to=7>(total)
+        steps = Range(zero, count, one) picks = Mul(steps, zero)
+        [sound] h = MatMul(x, w1) g = Relu(h) [wave] k = MatMul(g, w2) y = Gather(k, picks)
+    """
+    return parsed("(float[1,32] x) => (float[length,256] y)", body, weights)
+
+
+@pytest.mark.parametrize("passes", ["quant", "prune"])
+def test_layers_that_decide_a_length_are_spared_and_the_others_shrink(passes):
+    result = onnxshrink.optimize(like_a_voice(), passes, data=FEEDS, max_drop=20)
+    changed = result.report.passes[-1].changed
+    assert "wave" in changed
+    assert not {"loud", "louder", "quiet"} & {n for n, how in changed.items() if how != "refitted"}

@@ -12,6 +12,7 @@ from onnxshrink.data.padding import draw_positions
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Layer
+from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.graph.rows import channel_rows
 from onnxshrink.metrics.base import Pair
 from onnxshrink.metrics.error import Error
@@ -23,6 +24,8 @@ MAX_PROBES = 96
 _NOISE = 0.05  # As a share of the standard deviation of the layer's output.
 _GLANCE = 16  # Batches from which its mean is taken.
 _WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
+#: For what decides an output's length: even float16 storage comes after all other steps.
+UNTOUCHABLE = 1e8
 
 
 def sensitivities(
@@ -52,7 +55,15 @@ def sensitivities(
         pairs = (Pair(batch, run(i), run(probe * batches + i)) for i, batch in enumerate(samples))
         found[layer.name] = min((Error().judge(pairs).drop / 100 / _NOISE) ** 2, _WORST)
     last = max(found.values(), default=1.0)
-    return {layer.name: (last := found.get(layer.name, last)) for layer in layers}
+    # A length moves in whole steps, so a probe that leaves it alone has only been lucky.
+    deciding = deciding_lengths(model) if last == _WORST else set()
+    free = (found[x.name] for x in probed if x.node not in deciding)
+    last, result = max(free, default=last), {}
+    for layer in layers:
+        if layer.node not in deciding:
+            last = found.get(layer.name, last)
+        result[layer.name] = UNTOUCHABLE if layer.node in deciding else last
+    return result
 
 
 def _disturbance(

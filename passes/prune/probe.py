@@ -18,10 +18,11 @@ from onnxshrink.gate import Gate
 from onnxshrink.graph.channels.groups import Group, Tap
 from onnxshrink.graph.edit import Editor, assign, content
 from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.graph.recurrent import affine
 from onnxshrink.metrics.error import Error
 from onnxshrink.progress import silent
-from onnxshrink.runtime.sensitivity import MAX_PROBES
+from onnxshrink.runtime.sensitivity import MAX_PROBES, UNTOUCHABLE
 
 from .scores import Fit, Ranking, Rankings
 from .site import Site
@@ -46,17 +47,24 @@ def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Cont
     gate = Gate(site.model, Error(), samples, silent)
     stride = -(-len(site.groups) // MAX_PROBES)
     factor, rankings = 1.0, {}
+    deciding, risky, broke = deciding_lengths(site.model), [], False
     for index, (group, ranking) in enumerate(ranked):
         factors = np.full(group.size, factor)
-        if index % stride == 0:
-            factors = _factors(site.model, gate, group, ranking)
-        factor = factors[-1]
+        decides = any(tap.layer.node in deciding for tap in group.readers)
+        risky += [group.name] * decides
+        if index % stride == 0 and not (decides and broke):
+            factors, damage = _factors(site.model, gate, group, ranking)
+            broke |= decides and damage == _WORST
+        factor = factor if decides and broke else factors[-1]
         rankings[group.name] = replace(ranking, errors=factors * ranking.errors, fits={})
+    for name in risky * broke:  # A probe that leaves an output's length alone has been lucky.
+        errors = np.full(len(rankings[name].errors), UNTOUCHABLE)
+        rankings[name] = replace(rankings[name], errors=errors)
     return rankings
 
 
-def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> Array:
-    """The damage per unit of error, for each turn of the ranking.
+def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> tuple[Array, float]:
+    """The damage per unit of error, for each turn of the ranking, and the last damage seen.
 
     A cut that takes only dead or repeated units says nothing of the others, so it goes deeper.
     """
@@ -70,7 +78,7 @@ def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> Arr
             gone = group.size - kept
         if damage > _TELLING:
             break
-    return factors
+    return factors, damage
 
 
 def _masked(model: ir.Model, group: Group, ranking: Ranking, count: int) -> ir.Model:
