@@ -45,6 +45,7 @@ class Run:
     records: list[PassRecord] = field(default_factory=list)
     steps: list[Pass] = field(default_factory=list)  #: They give this model without a search.
     fallback: Callable[[], Run] | None = None  #: A gentler result of the last pass.
+    as_given: bool = False  #: Whether the model is the original.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def run_pipeline(
         plain_latency = _latency(job, plain, 1.5)
         if _SLOWER * plain_latency[1] / plain_latency[0] < latency[1] / latency[0]:
             run, score, latency, notes = plain, plain_score, plain_latency, plain_notes
-    if _slower(latency):
+    if _slower(latency) and not run.as_given:
         notes.append("The result is slower than the original on this machine.")
     return Verdict(run, score, latency, notes)
 
@@ -197,7 +198,15 @@ def _after(
     steps = run.steps[:1] if outcome.finished else [*run.steps, *outcome.repeating(step)]
     gentler = outcome.fallback
     fallback = partial(_after, job, run, step, gentler, seconds, probed) if gentler else None
-    return Run(outcome.model, lowered, multiplies, [*run.records, record], steps, fallback)
+    return Run(
+        outcome.model,
+        lowered,
+        multiplies,
+        [*run.records, record],
+        steps,
+        fallback,
+        outcome.finished,
+    )
 
 
 def _check_exclusions(job: Job, model: ir.Model) -> None:

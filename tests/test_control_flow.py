@@ -57,7 +57,7 @@ def branching():
     return parsed(SIGNATURE, body, {"low": weight(8), "full": weight(), "zero": np.zeros((), "f")})
 
 
-@pytest.mark.parametrize("passes", ["svd"])
+@pytest.mark.parametrize("passes", ["svd", "quant", "auto:train=false"])
 def test_a_search_spares_the_branch_that_no_sample_takes(passes):
     model, usual, rare = branching(), {"x": np.abs(FEEDS["x"])}, {"x": -np.abs(FEEDS["x"])}
     result = onnxshrink.optimize(model, passes, data=usual, goal="size")

@@ -74,10 +74,12 @@ class Offers:
     def __init__(self, draft: Outcome, prices: Prices, context: Context) -> None:
         self._draft, self._prices, self._context = draft, prices, context
         self._site = site = Site.survey(draft.model, context)
+        unreached = context.job.unreached(draft.model)
         self._targets = {
             name: target
             for name, target in find_targets(draft.model, context)[0].items()
             if self._worth_splitting(name, target)
+            and not any(layer.name in unreached for layer in target.readers)
         }
         walk = _SharedWalk(site, self._targets, context)
         self._rankings = calibrate(site, rank(site, "error", context, walk), context)

@@ -50,6 +50,7 @@ class Search:
         self._for_size = context.job.settings.goal == "size"
         self._finish_seconds = 0.0
         self._quantizer: Quantizer | None = None
+        self._quick = [Quant(rounding="nearest"), Quant(mode="weight-only"), Quant(mode="float16")]
 
     def spend_budget(self) -> None:
         draft, context = self.board.start, self.context
@@ -60,10 +61,12 @@ class Search:
         if context.job.fit is None or not context.budget:
             return
         room = 1 - self._spent(entry.point.drop)
-        if room >= _LEAST_ROOM and not self._for_size:
+        if not self._for_size:
+            if room < _LEAST_ROOM:
+                return
             draft, entry = self._fewer_tokens(draft, entry, room)
-        if room < _LEAST_ROOM and not self._for_size:
-            return
+            if 1 - self._spent(entry.point.drop) < _LEAST_ROOM:
+                return
         offers = self.offers(draft, entry)
         share, guess = self._size_share(entry, offers) if self._for_size else (room, _FIRST_GUESS)
         if share:
@@ -80,13 +83,17 @@ class Search:
 
     def make_sure(self) -> None:
         """Have something in hand where time may run out before the first careful result."""
-        job, start = self.context.job, self.board.start
+        job = self.context.job
         samples = self.context.fit_samples()
         work = job.work * len(samples) * samples.fill() if samples else 0
         if work / _SLOW_MACHINE > self.clock.left() / 2:
-            # Without samples to fit on, it takes seconds.
-            quick = Context(replace(job, fit=None), None)
-            step = Quant(rounding="nearest")
+            self._quickly()
+
+    def _quickly(self) -> None:
+        """Find a first model in seconds: nothing is fitted, and each try is gentler."""
+        quick, start = Context(replace(self.context.job, fit=None), None), self.board.start
+        while self._quick and self.board.best is self.board.input:
+            step = self._quick.pop(0)
             self.enter(start.then(step, step.run(start.model.clone(), quick)))
 
     def _spent(self, drop: float) -> float:
@@ -113,12 +120,12 @@ class Search:
             context.budget = context.budget if backing_off else None
             self._quantizer = quantizer = self.quantizer(draft, context)
             if self._for_size and context.budget and context.job.fit is not None:
-                wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE))
+                wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE), self._quickly)
                 if self.board.best is self.board.input:
                     self.enter(draft.then(Quant(), wide))
                 outcome = quantizer.narrowest(wide, context, guess)
             else:
-                outcome = quantizer.fastest(context)
+                outcome = quantizer.fastest(context, self._quickly)
             entry = self.enter(draft.then(Quant(), outcome))
             if not self._for_size and not keep_kernels:
                 entry = self._without_slow_kernels(draft, entry, quantizer)

@@ -80,13 +80,14 @@ class Ladders:
 
     def widths(self, plan: Plan[Treatment], passed_on: dict[str, float]) -> Ladder[Treatment]:
         """From this plan down to the fewest bits, on the same kernels. Its costs are bytes."""
-        choices = {}
+        choices, unreached = {}, self._survey.context.job.unreached(self._survey.model)
         for candidate in self._survey.candidates:
             lead = candidate.lead
             first, size = plan[lead.name], lead.layout.size
             choices[lead.name] = [Choice(first, size, 0.0)]
             rounded = lead.name in passed_on and first.mode not in (Mode.HALF, Mode.FLOAT)
-            if rounded and size >= _LEAST_PACKED:
+            judged = not any(layer.name in unreached for layer in candidate.readers)
+            if rounded and judged and size >= _LEAST_PACKED:
                 weight = self._sensitivity[lead.name] * passed_on[lead.name]
                 choices[lead.name] += [
                     Choice(treatment, size * bits / 8, weight * noise)

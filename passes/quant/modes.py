@@ -84,7 +84,6 @@ class Candidate:
             layer
             for layer in self.readers
             if (layer.kind, layer.layout, layer.dtype) == (lead.kind, lead.layout, lead.dtype)
-            and layer.node.graph is lead.node.graph
         ]
 
     def worth_storing(self, bits: float) -> bool:
@@ -134,7 +133,7 @@ def open_modes(readers: list[Layer], model: ir.Model, has_data: bool, portable: 
         candidate.bar("", Mode.DYNAMIC)
     if not has_data:
         candidate.bar("no data to calibrate on", Mode.STATIC)
-    if lead.node.graph is not model.graph:
+    if any(layer.node.graph is not model.graph for layer in candidate.integer_readers):
         candidate.bar("inside a subgraph, where nothing is calibrated", Mode.STATIC)
     return candidate
 

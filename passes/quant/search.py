@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from . import Quant
 
 _FIRST_BITS = 4.0
+_FIRST_GUESS = 0.04**2  # Damage: the squared relative error at the outputs.
 
 
 class Quantizer:
@@ -34,19 +37,25 @@ class Quantizer:
         #: The damage from fewer bits that would use up the budget, once a search has shown it.
         self.damage_in_budget: float | None = None
 
-    def fastest(self, context: Context) -> Outcome:
-        """Each layer on the fastest kernel that the context's budget allows."""
+    def fastest(self, context: Context, on_miss: Callable[[], None] = lambda: None) -> Outcome:
+        """Each layer on the fastest kernel that the context's budget allows.
+
+        ``on_miss`` is called ahead of a search for the layers to back off, which may take long.
+        """
         survey = self.survey
         boldest = self.build(survey.boldest())
         if context.budget is None or survey.options.mode != "auto":
             return boldest
         if (used := context.used(survey.model, boldest.model)) <= 1:
             return boldest
+        on_miss()
         ladder = self._ladders.kernels()
         # At a stated width, float kernels cannot make up for what the weights lose.
         if survey.options.bits and context.used(survey.model, self.build(ladder.plan(0)).model) > 1:
             return boldest
         guess = 0.7 * ladder.damages[-1] / min(used, 1e3)
+        if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
+            guess = min(guess, _FIRST_GUESS)
         return context.search(survey.model, ladder, self.build, guess)
 
     def ladder_of_widths(self, wide: Outcome) -> Ladder[Treatment]:

@@ -16,6 +16,7 @@ from onnxshrink.graph import fake, packing
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Kind, Layer, by_weight
 from onnxshrink.graph.opset import raise_opset
+from onnxshrink.graph.widen import widen
 from onnxshrink.metrics.perplexity import Perplexity
 from onnxshrink.runtime.calibrate import sketch_activations
 from onnxshrink.solve.ranges import ActivationGrid, Sketch, fit_range
@@ -50,6 +51,9 @@ class Survey:
         self._job = context.job
         self.sketches: dict[str, Sketch] = {}
         self.grid = cache(self._fit_grid)
+        kernels = options.mode in ("auto", "static", "dynamic") and not context.keep_kernels
+        if kernels and any(x.dtype == ir.DataType.FLOAT16 for x in context.layers(model)[0]):
+            widen(model)
         #: Whether codes can be stored in less than a byte.
         self.packs = narrow and require_opset(model, context, packing.OPSET)
         self.shapes = context.shapes(model)

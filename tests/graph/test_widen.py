@@ -7,7 +7,7 @@ import pytest
 from onnxshrink.graph.io import load_model
 from onnxshrink.graph.protos import serialize
 from onnxshrink.graph.widen import widen
-from tests.helpers import error, interface
+from tests.helpers import error, integer_kernels, interface, shrink
 from tests.stacks import parsed
 
 RNG = np.random.default_rng(0)
@@ -49,6 +49,15 @@ def test_only_the_rounding_changes(body):
     assert error(given, result, FEEDS) < 2e-3
     (product,) = (node for node in model.graph.all_nodes() if node.op_type == "MatMul")
     assert {value.dtype.numpy() for value in product.inputs} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("passes", ["quant", "quant:mode=static"])
+def test_quant_gives_a_float16_model_integer_kernels(passes):
+    given = half_model(BODIES["plain"])
+    result = shrink(given, passes, FEEDS).model
+    assert integer_kernels(result) == 1
+    assert interface(result) == interface(given)
+    assert error(given, result, FEEDS) < 0.05
 
 
 def test_an_operator_of_another_domain_keeps_its_types():

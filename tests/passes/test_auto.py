@@ -95,6 +95,17 @@ def test_ctrl_c_gives_the_best_so_far(label):
     assert error(MODEL, result.model, NEW) < 0.05
 
 
+def test_a_quick_model_is_in_hand_before_layers_are_backed_off():
+    def progress(items, what):
+        if what == "Probing sensitivity":
+            raise KeyboardInterrupt
+        return items
+
+    result = search(progress=progress, max_drop=0.2)
+    assert result.model.ByteSize() < 0.51 * MODEL.ByteSize()
+    assert error(MODEL, result.model, NEW) < 0.002
+
+
 def test_one_ctrl_c_after_the_search_loses_nothing(request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
