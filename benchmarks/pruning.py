@@ -9,29 +9,24 @@ from pathlib import Path
 
 from benchmarks.latency import HEADLINE, time_models
 from benchmarks.outcome import Outcome, execute, recall
-from benchmarks.runs import MINILM, PRUNING_AMOUNTS, RESNETS, Ours, Peer, Run, Tuned
+from benchmarks.runs import MINILM, PRUNING_AMOUNTS, RESNETS, Ours, Peer, Run
 from benchmarks.tables import table
 from models.workload import Workload, load_inputs
 
 WORKLOADS = RESNETS + MINILM
-#: Training takes minutes, so it follows one amount for each.
-TUNED_AMOUNT = {"resnet18": 0.75, "resnet50": 0.9, "minilm": 0.5}
 
 
 def methods(name: str, keep: float) -> dict[str, Run]:
     """Every method that uses data gets the same samples."""
     samples, metric = (1024, "--metric cosine") if name in MINILM else (300, "")
     ungated, ours = f"--max-drop off {metric}", f"prune-{keep}"
-    runs: dict[str, Run] = {
+    return {
         "L1": Ours(
             f"l1-{keep}", (name,), f"prune:keep={keep}:score=l1:scope=layer", None, "--max-drop off"
         ),
         "onnxsim Wanda": Peer(f"wanda-{keep}", (name,), samples),
         "prune": Ours(ours, (name,), f"prune:keep={keep}", samples, ungated),
     }
-    if keep == TUNED_AMOUNT[name]:
-        runs["prune, fine-tuned"] = Tuned(f"tuned-{keep}", (name,), ours, samples, ungated)
-    return runs
 
 
 def main() -> None:

@@ -53,23 +53,7 @@ class Ours:
         return [*optimize, "--passes", self.passes, *extra]
 
 
-@dataclass(frozen=True)
-class Tuned:
-    """The result of the run labelled `student`, trained on by `onnxshrink distill`."""
-
-    label: str
-    workloads: tuple[str, ...]
-    student: str
-    samples: int | None
-    extra: str = ""
-
-    def command(self, source: Path, target: Path) -> list[str]:
-        student = target.parent.with_name(self.student) / target.name
-        distill = [sys.executable, "-m", "onnxshrink", "distill", str(source), str(student)]
-        return [*distill, str(target), *shlex.split(self.extra)]
-
-
-Run = Peer | Ours | Tuned
+Run = Peer | Ours
 
 # A label is also a folder name, and is unique within a workload.
 RUNS: tuple[Run, ...] = (
@@ -106,6 +90,11 @@ RUNS: tuple[Run, ...] = (
         for seed in (1, 2)
     ),
     Ours("ours-quant-size", RESNETS, "quant", 300, "--goal size"),
+    *(
+        Ours(f"ours-prune{label}", workloads, f"prune:keep={keep},finetune{epochs}", 300, _UNGATED)
+        for workloads, keep in ((RESNET18, 0.75), (RESNET50, 0.9))
+        for label, epochs in (("-untrained", ":epochs=0"), ("-trained", ""))
+    ),
     Ours("ours-inq5", RESNET18, "inq:bits=5", 300, f"{_LONG} {_UNGATED}"),
     *(
         Ours(f"ours-inq{bits}{label}", MLP, f"inq:bits={bits}{options}", samples, _UNGATED)

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from onnxshrink.context import Context
-    from onnxshrink.job import Job
     from onnxshrink.report.record import Point
     from onnxshrink.settings import Settings
 
@@ -152,9 +151,9 @@ class Pass(BaseModel):
     def check_setup(self, settings: Settings) -> None:
         """Raise an ``InputError`` if the pass cannot run here. Called before any work."""
 
-    def resume(self, job: Job) -> Job:
-        """The job as it was in a stored run that the pass takes up."""
-        return job
+    def steers(self) -> bool:
+        """Whether it goes by the samples that steer even with the gate off, as training does."""
+        return self.takes_targets
 
     def check_model(self, model: ir.Model, context: Context) -> None:
         """The same for the cleaned model and the data. Called before any lossy pass."""

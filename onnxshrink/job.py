@@ -53,7 +53,7 @@ class Job:
     metric_reason: str
     limit: float | None  #: The largest drop allowed; None if the gate is off.
     fit: Samples | None  #: Real samples to fit on.
-    tune: Gate  #: Steers searches. Its samples are never fitted on.
+    tune: Gate  #: Steers searches. While it does, its samples are never fitted on.
     judge: Gate  #: Decides on the result. Nothing else sees its samples.
 
     def afford(self, samples: Samples, work: float, least: int) -> Samples:
@@ -64,6 +64,16 @@ class Job:
     def unreached(self, model: ir.Model) -> set[str]:
         """The layers whose damage a search would not see, since its samples never run them."""
         return {layer.name for layer in unreached_layers(model, self.tune.samples)}
+
+    def fitting_on_all(self) -> Job:
+        """The job for a run in which nothing steers.
+
+        Training does: a refit learns few samples by heart, and on those it would seem to do harm.
+        """
+        if self.fit is None:
+            return self
+        indices = [*self.tune.samples.indices, *self.fit.indices]
+        return replace(self, fit=replace(self.fit, indices=indices))
 
     def untrimmed(self) -> Job:
         """The job for a model that does see padding."""
@@ -194,11 +204,7 @@ def _work(model: ir.Model, shapes: Shapes) -> float:
 def _share_out(
     given: Samples | None, held: Samples | None, work: float, seed: int
 ) -> tuple[Samples | None, Samples, Samples]:
-    """The samples to fit on, to steer by, and to judge on.
-
-    Even with the gate off none that steer are fitted on. A refit learns few samples by heart, and
-    on those any later training would seem to do harm.
-    """
+    """The samples to fit on, to steer by, and to judge on."""
     rng = np.random.default_rng(seed)
 
     def split(samples: Samples, count: int, fill: float = 1.0) -> tuple[Samples, Samples]:

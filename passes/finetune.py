@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import onnx_ir as ir
 
 from onnxshrink.context import Context
@@ -11,7 +9,6 @@ from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.errors import InputError, UsageError
 from onnxshrink.extras import require_torch
 from onnxshrink.files import check_writable
-from onnxshrink.job import Job
 from onnxshrink.settings import Settings
 from onnxshrink.train.recipe import Recipe
 
@@ -37,14 +34,11 @@ class Finetune(Pass, Recipe):
             check_writable(self.checkpoint)
             read_checkpoint(self.checkpoint)
 
-    def resume(self, job: Job) -> Job:
+    def steers(self) -> bool:
         from onnxshrink.train.checkpoint import FIRST_VERSION, read_checkpoint
 
         stored = self.checkpoint and read_checkpoint(self.checkpoint)
-        if not stored or stored["version"] != FIRST_VERSION or job.limit is not None or not job.fit:
-            return job
-        indices = list(dict.fromkeys([*job.tune.samples.indices, *job.fit.indices]))
-        return replace(job, fit=replace(job.fit, indices=indices))
+        return not stored or stored["version"] != FIRST_VERSION
 
     def check_model(self, model: ir.Model, context: Context) -> None:
         from onnxshrink.train.program import Program

@@ -81,6 +81,9 @@ class Inq(Pass):
             _shares(value)
         return value
 
+    def steers(self) -> bool:
+        return self.train is not False
+
     def check_setup(self, settings: Settings) -> None:
         if self.train:
             Finetune().check_setup(settings)

@@ -1,7 +1,6 @@
 """Stopping and resuming."""
 
 import signal
-from dataclasses import replace
 
 import pytest
 
@@ -10,7 +9,6 @@ pytest.importorskip("torch")
 import torch
 
 import onnxshrink
-from onnxshrink import job
 from onnxshrink.train.trainer import Trainer
 from tests.helpers import shrink
 from tests.train.nets import classifier, samples
@@ -48,14 +46,9 @@ def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, 
 
 
 def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, monkeypatch):
-    path, share_out = tmp_path / "state.pt", job._share_out
-
-    def as_released(*args):
-        fit, steer, judge = share_out(*args)
-        return replace(fit, indices=[*steer.indices, *fit.indices]), steer, judge
-
+    path = tmp_path / "state.pt"
     with monkeypatch.context() as patch:
-        patch.setattr(job, "_share_out", as_released)
+        patch.setattr(onnxshrink.Finetune, "steers", lambda _: False)
         whole = tune(path)
     content = torch.load(path) | {"version": 1}
     del content["state"]["history"]["curve"]
