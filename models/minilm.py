@@ -12,7 +12,7 @@ from models.workload import Workload, shuffled
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-CALIB_SAMPLES, PAIRS = 1024, 2000
+CALIB_SAMPLES, PAIRS = 1024, 4000
 
 
 def build(data: Path, out: Workload) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
@@ -46,7 +46,7 @@ class Outcome:
     plan: Choices | None = None  #: Following this, the pass would do the same without searching.
     steps: list[Pass] | None = None  #: The passes that would, if this one runs others.
     epochs: float | None = None  #: Of training.
-    fallback: Outcome | None = None  #: A gentler result, in case the gate refuses this one.
+    fallback: Callable[[], Outcome] | None = None  #: Gentler, in case the gate refuses this one.
     finished: bool = False  #: Whether the model is to be saved as it is, without lowering.
 
     def then(self, step: Pass, later: Outcome) -> Outcome:

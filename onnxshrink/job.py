@@ -35,6 +35,7 @@ from onnxshrink.settings import Settings
 JUDGE_SHARE, TUNE_SHARE = 0.2, 0.2
 # Work is counted in multiplies, not seconds, so that the same seed gives the same file.
 _HOLD_OUT_WORK, _HOLD_OUT_LEAST, _HOLD_OUT_MOST = 6e11, 64, 4096
+_CUSTOM_EFFORT = 2
 _SYNTHETIC_WORK, _SYNTHETIC_LEAST, _SYNTHETIC_MOST = 3e10, 8, 64
 _BATCH_WORK, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 256, 16
 _WORK_PER_ELEMENT = 20  # Moving an activation costs about as much as this many multiplies.
@@ -156,7 +157,9 @@ def prepare_job(
         noise = make_up(2 * count, style=style)
         fit, tune, judge = None, noise.head(count), noise.pick(range(count, 2 * count))
     else:
-        fit, tune, judge = _share_out(given, held, work, settings.seed)
+        # A user's score is often a rank or a count, which takes more samples to read.
+        each = work / _CUSTOM_EFFORT if isinstance(chosen, Custom) else work
+        fit, tune, judge = _share_out(given, held, each, settings.seed)
     # The judge sees samples as they were given, and so does a function of the user's.
     judge = replace(judge, tokens=())
     if unchecked := len(unreached_layers(model, judge, surely=True)):

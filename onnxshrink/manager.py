@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 
 import onnx_ir as ir
 
@@ -197,7 +196,7 @@ def _after(
     )
     steps = run.steps[:1] if outcome.finished else [*run.steps, *outcome.repeating(step)]
     gentler = outcome.fallback
-    fallback = partial(_after, job, run, step, gentler, seconds, probed) if gentler else None
+    fallback = (lambda: _after(job, run, step, gentler(), seconds, probed)) if gentler else None
     return Run(
         outcome.model,
         lowered,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 from pydantic import Field
@@ -16,7 +17,7 @@ from onnxshrink.settings import Settings
 from ..finetune import Finetune, can_train
 from .board import Board
 from .clock import Clock, OutOfTime
-from .search import Search
+from .search import GENTLE, Search, unfitted
 from .targets import reach_size, reach_speedup
 
 #: Of the limit, what the search leaves unused: the best of many looks better than it is.
@@ -87,4 +88,4 @@ class Auto(Pass):
             notes.append("The search was interrupted. This is the best model that it found.")
         if job.fit is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
-        return board.outcome(notes)
+        return board.outcome(notes, [partial(unfitted, step, board.start, job) for step in GENTLE])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 SAME, _SAME_SECONDS = 1.03, 2e-7
 _NOT_SLOWER, _NOT_SLOWER_BY = 1.05, 3e-7
 _KEPT = 3  # Models to fall back on, beside the first that was found and the input.
+_AS_GIVEN = "No model was found that is better than the input, so this is it."
 _TIMING_SECONDS = 1.0
 
 
@@ -106,14 +109,20 @@ class Board:
         tie = slow <= SAME * fast + _SAME_SECONDS or (old is self.input and slow == new.seconds)
         return allowed and (smaller if tie else new.seconds < old.seconds)
 
-    def outcome(self, notes: list[str]) -> Outcome:
-        """The best model, with the earlier leaders to fall back on if the gate refuses it."""
-        result = None
-        for entry in self._leaders[-1:] if self._job.settings.targeted else self._leaders:
-            frontier = [replace(point, chosen=point is entry.point) for point in self.points]
-            said = [*entry.outcome.notes, *notes]
-            if entry is self.input:
-                said.append("No model was found that is better than the input, so this is it.")
-            result = replace(entry.outcome, notes=said, frontier=frontier, fallback=result)
-        assert result is not None
-        return result
+    def outcome(self, notes: list[str], spares: Sequence[Callable[[], Outcome]]) -> Outcome:
+        """The best model. If the gate refuses it, next come earlier leaders, spares, the input."""
+
+        def reported(outcome: Outcome) -> Outcome:
+            chosen = [entry.point for entry in self._leaders if entry.outcome is outcome]
+            frontier = [replace(p, chosen=any(p is c for c in chosen)) for p in self.points]
+            said = [*outcome.notes, *notes, *[_AS_GIVEN] * outcome.finished]
+            return replace(outcome, notes=said, frontier=frontier)
+
+        def first_of(line: Sequence[Outcome | Callable[[], Outcome]]) -> Outcome:
+            outcome = reported(line[0]() if callable(line[0]) else line[0])
+            return replace(outcome, fallback=partial(first_of, line[1:]) if line[1:] else None)
+
+        given, *found = (entry.outcome for entry in self._leaders)
+        if self._job.settings.targeted or not found:
+            return first_of([self.best.outcome])
+        return first_of([*found[::-1], *spares, given])

@@ -13,23 +13,21 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxshrink.allocator import Choice, Ladder, Plan
-from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome
 from onnxshrink.graph import cost
 from onnxshrink.graph.channels.groups import Group
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.runtime.walk import Walk
-from onnxshrink.solve.moments import Moments
+from onnxshrink.graph.layers import Kind
 
 from ..prune import Prune, amounts
 from ..prune.probe import calibrate
 from ..prune.rebuild import rebuild
-from ..prune.scores import EFFORT, rank
+from ..prune.scores import rank
 from ..prune.site import Site
 from ..svd import Svd, ranks
 from ..svd.target import Target, find_targets
 from .prices import Prices
+from .shared_walk import SharedWalk
 
 #: Units kept by each group, and the rank of each layer, 0 if it is whole. Keys tell them apart.
 Shape: TypeAlias = Plan[int]
@@ -40,32 +38,6 @@ _STEP, _MOST_STEPS = 0.03, 150  # A step saves this share of the cost.
 _MOST_OPTIONS = 32
 _RUIN = 1.0  # Damage: errors as large as the outputs.
 _LEAST_SHARE = 0.003  # Of the cost. A cheaper layer is not worth a split.
-
-
-class _SharedWalk(Walk):
-    """Notes the spectra of ``targets`` on its way, also of those that nobody asks about."""
-
-    def __init__(self, site: Site, targets: dict[str, Target], context: Context) -> None:
-        samples = context.fit_samples(EFFORT)
-        assert samples is not None
-        super().__init__(site.model, None, samples, context.job.settings.seed)
-        self._order = {node: place for place, node in enumerate(site.model.graph.all_nodes())}
-        self._waiting, self._site = dict(targets), site
-        self.spectra: dict[str, Array] = {}
-
-    def moments(self, layer: Layer, kept: Array | None = None) -> Moments | None:
-        target = self._waiting.pop(layer.name, None)
-        self.catch_up(self._order[layer.node])
-        moments = super().moments(layer, kept)
-        if target is not None:
-            self.spectra[layer.name] = target.spectrum(moments)
-        return moments
-
-    def catch_up(self, place: float = np.inf) -> None:
-        for name, target in list(self._waiting.items()):
-            if self._order[target.layer.node] < place and name in self._waiting:
-                del self._waiting[name]
-                self.spectra[name] = target.spectrum(target.observe(self._site.model, self))
 
 
 class Offers:
@@ -81,16 +53,15 @@ class Offers:
             if self._worth_splitting(name, target)
             and not any(layer.name in unreached for layer in target.readers)
         }
-        walk = _SharedWalk(site, self._targets, context)
+        walk = SharedWalk(site, self._targets, context)
         self._rankings = calibrate(site, rank(site, "error", context, walk), context)
         walk.catch_up()
         self._groups = {_WIDTH + group.name: group for group in site.groups}
         self._damage: dict[str, dict[int, float]] = {}
         for name, counts in amounts.options(site, cost.ALIGNMENT, branches=True).items():
             self._damage[_WIDTH + name] = {n: self._rankings[name].damage(n) for n in _few(counts)}
-        weights = ranks.sensitivities(draft.model, self._targets.values(), context)
         for name, target in self._targets.items():
-            lost = weights[name] * walk.spectra[name][::-1].cumsum()[::-1]
+            lost = walk.damages[name]
             options = _few([0, *ranks.cheaper(target)[::-1]])
             self._damage[_RANK + name] = {r: float(lost[r]) if r else 0.0 for r in options}
         self._layers = {layer.name: layer for layer in context.layers(draft.model)[0]}

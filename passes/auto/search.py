@@ -13,6 +13,7 @@ from onnxshrink.contract import Outcome
 from onnxshrink.graph import fake
 from onnxshrink.graph.layers import Kind, find_layers
 from onnxshrink.graph.lowering import lower
+from onnxshrink.job import Job
 
 from ..finetune import Finetune
 from ..quant import Quant
@@ -42,6 +43,14 @@ _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
 
 
+#: They keep all float kernels.
+GENTLE = (Quant(mode="weight-only"), Quant(mode="float16"))
+
+
+def unfitted(step: Quant, draft: Outcome, job: Job) -> Outcome:
+    return draft.then(step, step.run(draft.model.clone(), Context(replace(job, fit=None), None)))
+
+
 class Search:
     """``context.budget`` is the drop to aim at."""
 
@@ -50,7 +59,7 @@ class Search:
         self._for_size = context.job.settings.goal == "size"
         self._finish_seconds = 0.0
         self._quantizer: Quantizer | None = None
-        self._quick = [Quant(rounding="nearest"), Quant(mode="weight-only"), Quant(mode="float16")]
+        self._quick = [Quant(rounding="nearest"), *GENTLE]
 
     def spend_budget(self) -> None:
         draft, context = self.board.start, self.context
@@ -91,10 +100,8 @@ class Search:
 
     def _quickly(self) -> None:
         """Find a first model in seconds: nothing is fitted, and each try is gentler."""
-        quick, start = Context(replace(self.context.job, fit=None), None), self.board.start
         while self._quick and self.board.best is self.board.input:
-            step = self._quick.pop(0)
-            self.enter(start.then(step, step.run(start.model.clone(), quick)))
+            self.enter(unfitted(self._quick.pop(0), self.board.start, self.context.job))
 
     def _spent(self, drop: float) -> float:
         """As a share of the budget, in which the parts add up."""

@@ -33,18 +33,28 @@ _WORK, _LEAST, _MOST = 2e12, 4, 512  # Multiplies for all probes, and samples fo
 _WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 
 
+def probe_gate(model: ir.Model, context: Context, probes: int) -> Gate:
+    """Measures changed copies of ``model``, on as many samples as this many probes can afford."""
+    job = context.job
+    assert job.fit is not None
+    steering = replace(job.tune.samples, tokens=job.fit.tokens).head(_MOST)
+    samples = job.afford(steering, _WORK / min(probes, MAX_PROBES), _LEAST)
+    return Gate(model, Error(), samples, silent)
+
+
+def damage_of(changed: ir.Model, gate: Gate) -> float:
+    """The square of the ``error`` metric, as a fraction."""
+    return min((gate.measure(changed, "").drop / 100) ** 2, _WORST)
+
+
 def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Context) -> Rankings:
     """Scale each ranking's errors to the square of the ``error`` metric, as a fraction.
 
     Of very many groups only some are probed, and each other takes the last factor that was found.
     """
-    job = context.job
     if not site.groups:
         return {}
-    assert job.fit is not None
-    steering = replace(job.tune.samples, tokens=job.fit.tokens).head(_MOST)
-    samples = job.afford(steering, _WORK / min(len(site.groups), MAX_PROBES), _LEAST)
-    gate = Gate(site.model, Error(), samples, silent)
+    gate = probe_gate(site.model, context, len(site.groups))
     stride = -(-len(site.groups) // MAX_PROBES)
     factor, rankings = 1.0, {}
     deciding, risky, broke = deciding_lengths(site.model), [], False
@@ -72,8 +82,7 @@ def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> tup
     for share in _KEEPS:
         kept = max(round(share * group.size), 1)
         if (error := ranking.errors[gone:-kept].sum()) > 0:
-            drop = gate.measure(_masked(model, group, ranking, kept), "").drop
-            before, damage = damage, min((drop / 100) ** 2, _WORST)
+            before, damage = damage, damage_of(_masked(model, group, ranking, kept), gate)
             factors[gone:] = max((damage - before) / error, factors[-1])
             gone = group.size - kept
         if damage > _TELLING:

@@ -104,7 +104,9 @@ def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
     return total
 
 
-def sensitivities(model: ir.Model, targets: Iterable[Target], context: Context) -> dict[str, float]:
+def _sensitivities(
+    model: ir.Model, targets: Iterable[Target], context: Context
+) -> dict[str, float]:
     readers = [target.readers for target in targets]
     names = {layer.name for layers in readers for layer in layers}
     found = context.sensitivities(model, [x for x in context.layers(model)[0] if x.name in names])
@@ -118,7 +120,7 @@ def by_ratio(
     spectra = _spectra(model, targets, context)
     blind = context.job.fit is None
     weights = (
-        dict.fromkeys(targets, 1.0) if blind else sensitivities(model, targets.values(), context)
+        dict.fromkeys(targets, 1.0) if blind else _sensitivities(model, targets.values(), context)
     )
     # Ranks below the alignment are slow for their size, so they are a last resort.
     for small in ((), (1, 2, 4, 8)):
@@ -164,7 +166,7 @@ def within_budget(
         for name, spectrum in spectra.items():
             ranks[name] = [rank for rank in ranks[name] if spectrum[rank:].sum() <= _BLIND_LOSS]
             reasons[name] = _NOT_LOW_RANK
-    weights = sensitivities(model, (t for name, t in targets.items() if ranks[name]), context)
+    weights = _sensitivities(model, (t for name, t in targets.items() if ranks[name]), context)
     return {
         name: _choices(spectra[name], weights[name], ranks[name], partial(price, target))
         if ranks[name]

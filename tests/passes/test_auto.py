@@ -162,6 +162,18 @@ def test_a_model_that_the_judge_refuses_gives_way_to_the_one_before(monkeypatch)
     ) - 1
 
 
+def test_if_the_judge_refuses_every_integer_kernel_the_weights_still_shrink(monkeypatch):
+    measure = Gate.measure
+
+    def strict(self, model, label):
+        integer = any("Quantize" in node.op_type for node in model.graph)
+        return Score(99, 0) if integer and "Judging" in label else measure(self, model, label)
+
+    monkeypatch.setattr(Gate, "measure", strict)
+    result = search(data=None).model
+    assert not integer_kernels(result) and result.ByteSize() < MODEL.ByteSize() / 3
+
+
 @pytest.mark.parametrize(
     ("target", "most"), [("300KB", 300_000), ("130 kb", 130_000), (30_000, 30_000)]
 )
