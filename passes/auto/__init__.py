@@ -88,4 +88,5 @@ class Auto(Pass):
             notes.append("The search was interrupted. This is the best model that it found.")
         if job.fit is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
-        return board.outcome(notes, [partial(unfitted, step, board.start, job) for step in GENTLE])
+        spares = [partial(unfitted, step, board.start, job) for step in GENTLE]
+        return board.outcome(notes, search.retreats, spares)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -16,6 +18,9 @@ from onnxshrink.graph.lowering import lower
 from onnxshrink.job import Job
 from onnxshrink.report.record import Point
 from onnxshrink.runtime import timing
+
+#: Makes a model when it is needed, if it can.
+Later: TypeAlias = Callable[[], Outcome | None]
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +47,7 @@ class Board:
     """Holds the input, and each model that was the best in its time."""
 
     def __init__(self, cleaned: ir.Model, job: Job) -> None:
-        self._job, self.points = job, list[Point]()
+        self._job = job
         self.start = Outcome(cleaned, steps=[])
         (seconds,) = timing.latencies([job.original], job.feed, job.settings.threads)
         bare = job.original.clone()
@@ -51,7 +56,7 @@ class Board:
         point = Point("input", file_size(bare), 1000 * seconds, 0.0)
         as_given = Outcome(job.original, steps=[], finished=True)
         self._leaders = [Entry(as_given, point, job.original)]
-        self.points.append(point)
+        self._points = [(point, weakref.ref(as_given))]
 
     @property
     def input(self) -> Entry:
@@ -78,7 +83,7 @@ class Board:
             )
             point = replace(point, latency_ms=self.input.point.latency_ms * new / old)
             entry = Entry(outcome, point, timed)
-        self.points.append(point)
+        self._points.append((point, weakref.ref(outcome)))
         logger.info("Measured %s", point)
         fits = point.bytes <= self.input.point.bytes and not self.slower(entry)
         if fits and self._beats(entry, best, allowed):
@@ -109,20 +114,28 @@ class Board:
         tie = slow <= SAME * fast + _SAME_SECONDS or (old is self.input and slow == new.seconds)
         return allowed and (smaller if tie else new.seconds < old.seconds)
 
-    def outcome(self, notes: list[str], spares: Sequence[Callable[[], Outcome]]) -> Outcome:
-        """The best model. If the gate refuses it, next come earlier leaders, spares, the input."""
+    def outcome(
+        self, notes: list[str], retreats: Sequence[Later], spares: Sequence[Later]
+    ) -> Outcome:
+        """The best model, and the line of those that follow if the gate refuses it.
+
+        That is: earlier leaders, with ``retreats`` ahead of those that are only quantized; then
+        ``spares``; and last the input.
+        """
 
         def reported(outcome: Outcome) -> Outcome:
-            chosen = [entry.point for entry in self._leaders if entry.outcome is outcome]
-            frontier = [replace(p, chosen=any(p is c for c in chosen)) for p in self.points]
+            frontier = [replace(p, chosen=source() is outcome) for p, source in self._points]
             said = [*outcome.notes, *notes, *[_AS_GIVEN] * outcome.finished]
             return replace(outcome, notes=said, frontier=frontier)
 
-        def first_of(line: Sequence[Outcome | Callable[[], Outcome]]) -> Outcome:
-            outcome = reported(line[0]() if callable(line[0]) else line[0])
-            return replace(outcome, fallback=partial(first_of, line[1:]) if line[1:] else None)
+        def first_of(line: Sequence[Outcome | Later]) -> Outcome:
+            if (outcome := line[0]() if callable(line[0]) else line[0]) is None:
+                return first_of(line[1:])
+            rest = partial(first_of, line[1:]) if line[1:] else None
+            return replace(reported(outcome), fallback=rest)
 
         given, *found = (entry.outcome for entry in self._leaders)
         if self._job.settings.targeted or not found:
             return first_of([self.best.outcome])
-        return first_of([*found[::-1], *spares, given])
+        plain = next((at for at, each in enumerate(found) if len(each.steps or ()) > 1), len(found))
+        return first_of([*found[plain:][::-1], *retreats, *found[:plain][::-1], *spares, given])

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from dataclasses import replace
+from functools import partial
 
 from onnxshrink.allocator import Plan, climb
 from onnxshrink.context import Context
@@ -22,8 +23,8 @@ from ..quant.search import Quantizer, parsed
 from ..svd import Svd
 from ..tokens import Tokens
 from . import prices
-from .board import SAME, Board, Entry
-from .clock import Clock
+from .board import SAME, Board, Entry, Later
+from .clock import Clock, OutOfTime
 from .offers import Offers, Shape
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instea
 _FIRST_REACH, _LEAST_REACH = 2.0, 0.3
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
 _TRIES = 4
+_RETREATS = (0.6, 0.25)  # Shares of the damage.
 _TRAINING_EFFORT = 0.4
 _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
@@ -59,6 +61,7 @@ class Search:
         self._for_size = context.job.settings.goal == "size"
         self._finish_seconds = 0.0
         self._quantizer: Quantizer | None = None
+        self.retreats: list[Later] = []
         self._quick = [Quant(rounding="nearest"), *GENTLE]
 
     def spend_budget(self) -> None:
@@ -218,7 +221,20 @@ class Search:
         if found is None:
             return 0, units[-1]
         self.finish(found[0])
+        self.retreats = [partial(self._retreat, offers, found[1], share) for share in _RETREATS]
         return ladder.rung_damaging(found[1] * (1 + 1e-9)), units[-1]
+
+    def _retreat(self, offers: Offers, damage: float, share: float) -> Outcome | None:
+        """A gentler rung, for when the judge refuses one that the search took to be safe."""
+        if not (rung := offers.ladder.rung_damaging(share * damage)):
+            return None
+        whole, self.context = self.context, self.context.share(share if self._for_size else 1)
+        try:
+            return self.finish(offers.build(offers.ladder.plan(rung))).outcome
+        except OutOfTime:
+            return None
+        finally:
+            self.context = whole
 
     def _hurried(self) -> bool:
         return self.clock.left() < 3 * self._finish_seconds

@@ -147,7 +147,7 @@ def test_the_time_limit_ends_a_step_midway(monkeypatch):
     assert result.model.ByteSize() < MODEL.ByteSize() / 3
 
 
-def test_a_model_that_the_judge_refuses_gives_way_to_the_one_before(monkeypatch):
+def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
     measure, judged = Gate.measure, []
 
     def strict(self, model, label):
@@ -157,9 +157,8 @@ def test_a_model_that_the_judge_refuses_gives_way_to_the_one_before(monkeypatch)
     monkeypatch.setattr(Gate, "measure", strict)
     report = search().report
     assert len(judged) == 2 and report.quality.passed and "have had a say" in report.notes[0]
-    assert [p.chosen for p in report.passes[1].frontier].index(True) < len(
-        report.passes[1].frontier
-    ) - 1
+    _, plain, refused, gentler = report.passes[1].frontier
+    assert gentler.chosen and refused.bytes < gentler.bytes < plain.bytes
 
 
 def test_if_the_judge_refuses_every_integer_kernel_the_weights_still_shrink(monkeypatch):
