@@ -56,7 +56,8 @@ def test_every_layer_is_accounted_for(name):
     model, feeds = GRAPHS[name]()
     _, svd, quant = shrink(model, "svd:rank=40:conv=spatial,quant", feeds).report.passes
     seen = {*svd.changed, *svd.untouched}
-    assert seen and seen <= {*quant.changed, *quant.untouched}
+    parts = {name.partition("/expand")[0] for name in quant.changed}  # Factors, joined at load.
+    assert seen and seen <= {*quant.changed, *quant.untouched, *parts}
     assert all([*svd.untouched.values(), *quant.untouched.values()])
 
 

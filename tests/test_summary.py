@@ -5,22 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from onnxshrink import Report
-from onnxshrink.contract import Stage
+from onnxshrink.pipeline import build_pipeline
 from onnxshrink.summary import advice
 
 KEPT = Report.load(Path(__file__).parent / "report/version1.json")
 MISSED = replace(KEPT, quality=replace(KEPT.quality, drop=4.0, passed=False))
 JOB = SimpleNamespace(fit=None, settings=SimpleNamespace(time_limit=900, exclude=()))
-
-
-def steps(pipeline):
-    def step(spec):
-        name = spec.partition(":")[0]
-        stage = Stage.RECOVERY if name == "finetune" else Stage.GRID
-        needy = name in ("binarize", "circulant")
-        return SimpleNamespace(name=name, stage=stage, needs_training=needy, spec=lambda: spec)
-
-    return list(map(step, ["clean", *pipeline.split(",")]))
 
 
 @pytest.mark.parametrize(
@@ -35,19 +25,19 @@ def steps(pipeline):
     ],
 )
 def test_a_pass_that_needs_training_gets_the_pipeline_with_it(given, advised):
-    message = advice(JOB, steps(given), MISSED)
+    message = advice(JOB, build_pipeline(given), MISSED)
     assert "4.00 points" in message
     assert f"--passes {advised} " in message if advised else "--passes" not in message
 
 
 def test_a_search_that_missed_the_budget():
-    message = advice(JOB, steps("auto"), replace(MISSED, seconds=901))
+    message = advice(JOB, build_pipeline("auto"), replace(MISSED, seconds=901))
     assert "no model within the budget" in message and "--time-limit" in message
     assert "--target" not in message
 
 
 def test_a_search_that_missed_a_target():
     report = replace(KEPT, settings={"target_size": 10_000, "target_speedup": 2})
-    message = advice(JOB, steps("auto"), report)
+    message = advice(JOB, build_pipeline("auto"), report)
     assert "65.33 kB, where 10.00 kB" in message and "--target-size" in message
     assert "misses the quality" not in message and "as fast" not in message

@@ -68,7 +68,8 @@ def _with_labels(estimate: Score, first: Array, second: Array, labels: Array) ->
     error = max(standard_error(changes), 100 / len(changes))
     before, after = 100 * float(was_right.mean()), 100 * float(is_right.mean())
     score = replace(estimate, before=before, after=after)
-    doubtful = len(changes) < ENOUGH_LABELS or _near_chance(first, labels)
+    wrong = _near_chance(first, labels) and _near_chance(second, labels)
+    doubtful = wrong or len(changes) < ENOUGH_LABELS
     if doubtful and counted - 2 * error <= estimate.drop:
         return score
     # To steer by the count alone would chase its noise: weigh both by their precision.

@@ -17,6 +17,7 @@ from tests.helpers import ROOT, error, integer_kernels, interface, run
 from tests.kinds import KINDS
 from tests.levels import correlated
 from tests.stacks import parsed
+from tests.train.nets import classifier, samples
 
 GRAPHS = CASES | KINDS
 QUICK = "auto:train=false"
@@ -221,6 +222,10 @@ def test_a_users_score_sees_the_rows_of_each_feed_together():
 
 def test_training_between_steps_goes_further():
     pytest.importorskip("torch")
-    at_once, in_steps = search(max_drop=25), search("auto", max_drop=25)
+    model, data, new = classifier(hidden=(256, 256)), samples(2000), samples(seed=1)
+    at_once, in_steps = (
+        onnxshrink.optimize(model, passes, data=data, metric="error", max_drop=8)
+        for passes in (QUICK, "auto")
+    )
     assert in_steps.report.after.multiplies < at_once.report.after.multiplies
-    assert in_steps.report.passes[1].curve and error(MODEL, in_steps.model, NEW) < 0.25
+    assert in_steps.report.passes[1].curve and error(model, in_steps.model, new) < 0.09

@@ -65,8 +65,8 @@ def test_the_seed_decides_the_file():
 
 @pytest.mark.parametrize("step", ["finetune:epochs=0", "finetune:epochs=2:lr=1e30"])
 def test_the_model_comes_back_unchanged_if_training_does_not_help(step):
-    thin = shrink(classifier(), THIN, samples()).model
-    result = shrink(classifier(), f"{THIN},{step}", samples())
+    thin = shrink(classifier(), THIN, samples(), max_drop=100).model
+    result = shrink(classifier(), f"{THIN},{step}", samples(), max_drop=100)
     assert result.model == thin
     assert ("kept diverging" in notes(result)) == ("lr" in step)
 
