@@ -17,7 +17,8 @@ from onnxshrink.settings import Settings
 from ..finetune import Finetune, can_train
 from .board import Board
 from .clock import Clock, OutOfTime
-from .search import GENTLE, Search, unfitted
+from .finisher import GENTLE, unfitted
+from .search import Search
 from .targets import reach_size, reach_speedup
 
 #: Of the limit, what the search leaves unused: the best of many looks better than it is.
