@@ -5,11 +5,11 @@ Models, tool costs and quality are cached in the work folder. Latency is measure
 
 import argparse
 import logging
-import subprocess
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from benchmarks.alone import prepare
 from benchmarks.latency import HEADLINE, SETTINGS, time_models
 from benchmarks.outcome import Outcome, RunFailed, execute, recall
 from benchmarks.runs import ALL, RUNS, Peer, Run
@@ -48,16 +48,6 @@ def runs_on(name: str) -> list[Run]:
 
 def _absolute(text: str) -> Path:
     return Path(text).absolute()
-
-
-def prepare(name: str, data: Path, work: Path) -> Workload:
-    """Build a missing workload in another process, which keeps torch out of this one."""
-    workload = Workload(work / name)
-    if not workload.folder.exists():
-        command = [sys.executable, "-m", "models", "--data", str(data), str(work), name]
-        if subprocess.call(command, stdout=sys.stderr) != 0:
-            sys.exit(f"Could not build {name}.")
-    return workload
 
 
 def collect(workload: Workload, chosen: str, redo: str) -> tuple[list[Outcome], list[str]]:

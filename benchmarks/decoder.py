@@ -4,21 +4,18 @@ Perplexity is over windows of WikiText-2's test split. Speed is that of generati
 window, on one thread.
 """
 
-import argparse
 import math
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 from scipy.special import logsumexp
 
-from benchmarks.cost import measure
+from benchmarks.alone import results
 from benchmarks.latency import HEADLINE, time_models
 from benchmarks.runs import Ours, Peer
 from benchmarks.samples import single_feeds
 from benchmarks.session import open_session
-from models.workload import Arrays, Workload, load_inputs
+from models.workload import Arrays, load_inputs
 
 NAME = "decoder"
 RUNS = (
@@ -43,22 +40,7 @@ def next_step(model: Path, windows: Arrays) -> Arrays:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.decoder", description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="folder of the public data")
-    parser.add_argument("--work", type=Path, default="build/bench", help="cache")
-    args = parser.parse_args()
-    workload = Workload(args.work.resolve() / NAME)
-    if not workload.folder.exists():
-        subprocess.check_call(
-            [sys.executable, "-m", "models", "--data", args.data, args.work, NAME]
-        )
-    models = {"float": workload.model}
-    for run in RUNS:
-        models[run.label] = target = workload.folder / f"{run.label}.onnx"
-        command = run.command(workload.model, target)
-        command += ["--data", str(workload.calib)] if run.samples else []
-        if not target.exists() and measure(command, target.with_suffix(".txt")).exit_code:
-            sys.exit(f"{run.label} failed: see {target.with_suffix('.txt')}")
+    workload, models = results(RUNS, __doc__)
     test = load_inputs(workload.test)
     scores = {label: perplexity(model, test) for label, model in models.items()}
     seconds = time_models([*models.values()], next_step(workload.model, test), HEADLINE, 8)

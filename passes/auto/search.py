@@ -30,7 +30,7 @@ _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instea
 #: The damage of a step ahead of training, in budgets.
 _FIRST_REACH, _LEAST_REACH = 2.0, 0.3
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
-_TRIES = 4
+_TRIES = 4  # Each costs walks through the model, for a step of a few per cent.
 _RETREATS = (0.6, 0.25)  # Shares of the damage.
 _TRAINING_EFFORT = 0.4
 
@@ -122,9 +122,7 @@ class Search(Finisher):
             units.append(damage / min(max(used, 0.1), 1e3))
             return (thinned, damage), used
 
-        def enough() -> (
-            bool
-        ):  # Each try costs walks through the model, for a step of a few per cent.
+        def enough() -> bool:
             return self._hurried() or (len(shares) >= _TRIES and min(shares) <= 1)
 
         found = climb(ladder, attempt, ladder.rung_damaging(guess), enough)
