@@ -91,7 +91,6 @@ RUNS: tuple[Run, ...] = (
     ),
     Ours("ours-quant-size", RESNETS, "quant", 300, "--goal size"),
     Ours("ours-quant-size-seed1", RESNET50, "quant", 300, "--goal size --seed 1"),
-    Ours("ours-quant-size-3", RESNET50, "quant", 300, "--goal size --max-drop 3"),
     *(
         Ours(f"ours-prune{label}", workloads, f"prune:keep={keep},finetune{epochs}", 300, _UNGATED)
         for workloads, keep in ((RESNET18, 0.75), (RESNET50, 0.9))

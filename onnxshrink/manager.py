@@ -71,14 +71,19 @@ def run_pipeline(
     for step in passes[1:]:
         step.check_model(cleaned.model, Context(job, None))
     notes: list[str] = []
-    if passes[-1].takes_targets:  # It has searched once and for all, and Ctrl-C only ends that.
+    if searched := passes[-1].takes_targets:  # Once and for all: Ctrl-C only ends that.
         run, _ = _through(job, cleaned, passes, job.limit, keep_kernels=False)
         ending.enter_context(first_interrupt_ignored())
         run, score = _judged(job, run, notes)
     else:
         run, score = _within_budget(job, cleaned, passes, notes, keep_kernels=False)
     latency = _latency(job, run, 0.4)
-    while run.fallback and _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
+    while (
+        searched
+        and run.fallback
+        and _slower(latency)
+        and _slower(latency := _latency(job, run, 1.5))
+    ):
         run, score = _judged(job, run.fallback(), notes)
         latency = _latency(job, run, 0.4)
     # Without a grid there are no kernels to give up, and training again would gain nothing.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from . import Quant
 
 _FIRST_BITS = 4.0
+_RETREATS = (0.5, 0.15)  # Shares of the damage.
 _FIRST_GUESS = 0.04**2  # Damage: the squared relative error at the outputs.
 
 
@@ -81,8 +84,18 @@ class Quantizer:
         narrow = context.search(model, ladder, build, guess)
         if narrow is not wide:
             used = context.used(model, narrow.model) - context.used(model, wide.model)
-            self.damage_in_budget = ladder.damage(parsed(narrow.plan)) / max(used, 0.02)
+            damage = ladder.damage(parsed(narrow.plan))
+            self.damage_in_budget = damage / max(used, 0.02)
+            narrow.fallback = partial(self._wider, wide, damage, _RETREATS)
         return narrow
+
+    def _wider(self, wide: Outcome, damage: float, shares: tuple[float, ...]) -> Outcome:
+        """If the judge refuses a result, bits come back first: the kernels may be blameless."""
+        ladder = self.ladder_of_widths(wide)
+        if not shares or not (rung := ladder.rung_damaging(shares[0] * damage)):
+            return wide
+        fallback = partial(self._wider, wide, damage, shares[1:])
+        return replace(self.build(ladder.plan(rung)), fallback=fallback)
 
 
 def parsed(plan: dict[str, int | str] | None) -> Plan[Treatment]:
