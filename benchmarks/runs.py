@@ -71,7 +71,7 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
     Ours("ours-prune-quant", DISTILBERT, "prune,quant", 2048),
     Ours("ours-clean", DISTILBERT, "clean", None),
-    Ours("ours-no-data", FIVE, "auto", None),
+    Ours("ours-no-data", FIVE, "svd,quant", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),
     Ours("ours-cost-1280", RESNET50, "quant", 1280),
     *(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from onnxshrink.report.record import Point
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#8a929c"
+_WIDE = 30  # Costs that differ by more than this factor get a logarithmic axis.
 _NAMED_LAYERS, _LONGEST_LABEL = 12, 44
 _STYLE = {
     "svg.fonttype": "none",  # The viewer's fonts have the scripts that matplotlib's lacks.
@@ -85,15 +86,19 @@ def frontier(
             axes.plot(cost(point), point.drop, marker, color="#4a525c", ms=6, label=name)
         if limit is not None:
             axes.axhline(limit, color="#b42318", ls="--", lw=1, label=f"limit {limit:g}")
+        costs = [cost(point) for point in (*points, *others)]
+        wide = max(costs, default=0) > _WIDE * min(costs, default=0) > 0
+        axes.set_xscale("log" if wide else "linear")
         axes.margins(0.08, 0.12)
-        axes.set_xlim(left=0)
+        axes.set_xlim(left=None if wide else 0)
 
     def draw(figure: Figure) -> None:
         by_size, by_time = figure.subplots(1, 2, sharey=True)
         panel(by_size, lambda point: point.bytes)
         panel(by_time, lambda point: point.latency_ms)
         by_size.xaxis.set_major_formatter(EngFormatter("B", usetex=False, useMathText=False))
-        by_size.xaxis.set_major_locator(MaxNLocator(6))
+        if by_size.get_xscale() == "linear":
+            by_size.xaxis.set_major_locator(MaxNLocator(6))
         by_size.set(xlabel="File size", ylabel=f"Drop ({printable(unit)})")
         by_time.set(xlabel="Latency (ms)")
         handles, labels = by_size.get_legend_handles_labels()
