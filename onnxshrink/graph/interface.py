@@ -27,7 +27,7 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
         for node in graph:
             node.metadata_props.clear()  # Exporters' stack traces.
             if node.name not in given and re.fullmatch(r"[A-Za-z]+(_\d+)?", node.name or ""):
-                node.name = None  # Made up, and it only takes space.
+                node.name = ""  # Made up, and it only takes space. A copy would rename None.
             if is_op(node, "Constant") and (tensor := node.attributes.get_tensor("value")):
                 tensor.name = None  # Loading has named it after its output.
             for value in node.outputs:

@@ -54,7 +54,7 @@ class Packer:
         """These nodes are many, so they go without names and share their small constants."""
         values = [self._shared(x) if isinstance(x, np.ndarray) else x for x in inputs]
         node = self._editor.node(self._first, op_type, values, **attributes)
-        node.name = None
+        node.name = ""  # For None, a copy would make up a name, which another node may have.
         return node.outputs[0]
 
     def _shared(self, array: Array) -> ir.Value:

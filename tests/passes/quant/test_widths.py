@@ -74,6 +74,14 @@ def test_narrow_codes_are_unpacked_at_load_and_reach_integer_kernels():
     assert narrow.ByteSize() < 0.85 * wide.ByteSize()
 
 
+@pytest.mark.parametrize("number", range(12))
+def test_nameless_nodes_never_take_an_exporters_name(number):
+    model = product(bell())
+    model.graph.node[0].name = f"node_BitShift_{number}"
+    names = [node.name for node in shrink(model, "quant:bits=3:mode=weight-only").model.graph.node]
+    assert [name for name in names if name.startswith("node_")] == [f"node_BitShift_{number}"]
+
+
 def test_sixteen_bits():
     weight = bell()
     model = product(weight)
