@@ -70,3 +70,15 @@ def test_no_note_where_both_branches_are_taken():
     result = onnxshrink.optimize(branching(), "quant", data=FEEDS)
     assert not any("branch" in note for note in result.report.notes)
     assert run(result.model, FEEDS)[0].shape == (100, 128)
+
+
+def test_a_condition_may_come_from_a_function_of_the_model():
+    model, usual = branching(), {"x": np.abs(FEEDS["x"])}
+    header = '<domain: "own", opset_import: ["": 18]>'
+    model.functions.append(
+        onnx.parser.parse_function(f"{header} Above (a, b) => (c) {{ c = Greater(a, b) }}")
+    )
+    model.opset_import.add(domain="own", version=1)
+    model.graph.node[1].domain, model.graph.node[1].op_type = "own", "Above"
+    result = onnxshrink.optimize(model, "quant", data=usual)
+    assert any("hold 1 of the layers" in note for note in result.report.notes)

@@ -51,4 +51,5 @@ def segment(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Valu
         opset_imports=model.opset_imports,
         name="segment",
     )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
+    functions = list(model.functions.values())
+    return ir.Model(view.clone(), ir_version=model.ir_version, functions=functions)
