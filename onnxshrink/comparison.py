@@ -18,6 +18,7 @@ from onnxshrink.gate import Gate
 from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.adopt import adopt_interface
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
+from onnxshrink.graph.recurrent import put_steps_first
 from onnxshrink.job import Job
 from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
@@ -65,6 +66,7 @@ def compare(
     )
     old, new = load_model(first), load_model(second)
     sizes = stored_size(first, old), stored_size(second, new)
+    put_steps_first(new)
     _pair(new, old)
     if data is None:
         shapes = _fixed_shapes(new, old) | settings.input_shapes

@@ -12,7 +12,9 @@ from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import LABELS, inputs_of
 from onnxshrink.data.sources import DataSource, load_samples
 from onnxshrink.gate import Gate
+from onnxshrink.graph.recurrent import put_steps_first
 from onnxshrink.job import Job, prepare_job
+from onnxshrink.metrics.choose import NAMES
 from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track
 from onnxshrink.runtime.session import load_given
@@ -42,7 +44,9 @@ def prepare_trial(
     """The job's ``judge`` has all samples as given, and its ``fit`` the same without padding."""
     if data is None:
         return prepare_job(model, None, None, metric, settings, track)
-    samples = try_out(load_samples(data, inputs_of(model)), load_given(model))
+    put_steps_first(model)
+    samples = load_samples(data, inputs_of(model))
+    samples = try_out(samples, load_given(model), whole=metric not in NAMES)
     given = replace(samples, tokens=())
     # A few samples settle the metric. A job wants to share them out, so one alone is repeated.
     few = spread(given, _GLANCE) if len(given) > 1 else given.pick([0, 0])

@@ -10,6 +10,7 @@ from onnxshrink import comparison
 from tests.cases import CASES
 from tests.helpers import error, run, shrink
 from tests.kinds import KINDS
+from tests.recurrent_nets import recurrent
 from tests.stacks import LAYERS, parsed, samples, stack
 
 SCALES = np.geomspace(0.2, 5, 64)
@@ -157,3 +158,17 @@ def test_the_samples_notes_and_subfolder_labels_reach_the_comparison(tmp_path):
     )
     assert (found.quality.metric, found.quality.before) == ("top1", 100)
     assert any("serve as labels" in note for note in found.notes)
+
+
+def test_a_batch_first_recurrent_model_can_stand_on_either_side():
+    model, feed = recurrent("GRU", layout=1, outputs=(0,))
+    assert compare(model, model, data=feed(0), max_drop=0).quality.passed
+
+
+def test_a_score_of_the_users_gets_the_rows_of_a_feed_together():
+    def paired(outputs, data):
+        assert (data["x"][::2] == -data["x"][1::2]).all()
+        return outputs["logits"].mean()
+
+    feeds = [{"x": np.stack([row, -row])} for row in samples(5)["x"]]
+    assert compare(stack(), stack(), data=feeds, metric=paired, max_drop=0).quality.passed
