@@ -80,7 +80,7 @@ class Steps(BaseModel):
         """The bytes of an image, upright and at their final size, with channels last."""
         mode = {"grey": "L", "rgba": "RGBA"}.get(self.channels or "", "RGB")
         with opened(file) as stored:
-            image = _converted(ImageOps.exif_transpose(stored), mode)
+            image = _converted(ImageOps.exif_transpose(stored), mode, stored.format)
         if self.resize is not None:
             height, width = self._resized(image.height, image.width)
             if height * width > _MOST_PIXELS:
@@ -126,9 +126,10 @@ def opened(file: str) -> Iterator[Image.Image]:
         raise DataError(f"Cannot read the image {file}: {error}. Repair or remove it.") from error
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
+def _converted(image: Image.Image, mode: str, kind: str | None) -> Image.Image:
     """Alpha is dropped, as the loaders that models are trained with drop it."""
-    if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
+    # Pillow would clip 16 bits at 255. Those of a PGM file it hands out in 32.
+    if image.mode.startswith("I;16") or (kind, image.mode) == ("PPM", "I"):
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels have 32 bits, so their range is unknown")
