@@ -17,9 +17,11 @@ def check_writable(path: Path) -> None:
     """Refuse a destination that cannot be written, before any long work."""
     if len(os.fsencode(path.name)) > _LONGEST_NAME:
         raise UsageError(f"The name of {path} is too long. Pick a shorter one.")
-    if path.is_dir():
+    if os.path.isdir(path):
         raise UsageError(f"{path} is a folder. Give the name of the file to write.")
-    if not path.parent.is_dir():
+    if os.path.exists(path) and not os.path.isfile(path):  # Moving a file there would destroy it.
+        raise UsageError(f"{path} is no regular file. Give the name of a file to write.")
+    if not os.path.isdir(path.parent):
         raise UsageError(f"The folder {path.parent} does not exist. Create it or pick another.")
     if not os.access(path.parent, os.W_OK):
         raise UsageError(f"The folder {path.parent} is not writable. Pick another.")

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,7 +34,7 @@ _IMAGES = {
     "mean": (str, "R,G,B", "then subtract this."),
     "std": (str, "R,G,B", "then divide by this."),
     "layout": (str, "nchw|nhwc", "where the channels go.  [default: as the model states]"),
-    "channels": (str, "rgb|bgr|grey", "their order.  [default: rgb, or grey for one]"),
+    "channels": (str, "rgb|bgr|grey|rgba", "their order.  [default: by the input's depth]"),
     "classes": (Path, "FILE", "the subfolders' names in the model's order, one per line."),
 }
 _TEXT = {
@@ -94,7 +95,7 @@ def _described(
 
 def _is_missing(path: Path) -> bool:
     """Such a path is reported as missing when it is read, which says more than its kind."""
-    return not path.exists() and split_function(path) is None
+    return not os.path.exists(path) and split_function(path) is None
 
 
 def files_of(*sources: Any) -> list[Path]:

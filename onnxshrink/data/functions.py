@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import runpy
 import sys
@@ -28,7 +29,7 @@ def user_function(
 
     ``contract`` says what the function must do.
     """
-    if not file.is_file():
+    if not os.path.isfile(file):
         raise fault(f"The file {file} does not exist. Check the path.")
     folder = str(file.resolve().parent)
     sys.path.insert(0, folder)

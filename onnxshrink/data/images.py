@@ -31,7 +31,7 @@ _Numbers: TypeAlias = str | float | Sequence[float] | None
 
 
 def holds_images(path: Path) -> bool:
-    return path.is_dir() and not files_in(path, ".npz") and any(files_under(path, SUFFIXES))
+    return os.path.isdir(path) and not files_in(path, ".npz") and any(files_under(path, SUFFIXES))
 
 
 class Images:

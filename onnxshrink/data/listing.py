@@ -30,12 +30,18 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
         return sorted((e for e in entries if not e.name.startswith(_HIDDEN)), key=lambda e: e.name)
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """``is_dir`` asks nothing of the disk, but raises for a link that cannot be followed."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
 def files_in(folder: Path, suffix: str) -> list[Path]:
-    return [Path(e) for e in _visible(folder) if e.name.lower().endswith(suffix) and not e.is_dir()]
+    named = (entry for entry in _visible(folder) if entry.name.lower().endswith(suffix))
+    return [Path(entry) for entry in named if not _is_folder(entry)]
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _visible(folder) if entry.is_dir()]
+    return [Path(entry) for entry in _visible(folder) if _is_folder(entry)]
 
 
 def files_under(folder: Path, suffixes: Collection[str], *above: Path) -> Iterator[str]:
@@ -43,7 +49,7 @@ def files_under(folder: Path, suffixes: Collection[str], *above: Path) -> Iterat
     if (real := folder.resolve()) in above:
         return
     for entry in _visible(folder):
-        if entry.is_dir():
+        if _is_folder(entry):
             yield from files_under(Path(entry), suffixes, *above, real)
         elif os.path.splitext(entry.name)[1].lower() in suffixes:
             yield entry.path

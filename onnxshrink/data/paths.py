@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -30,9 +31,9 @@ _REFUSED = {
 
 
 def from_path(path: Path, inputs: list[Input]) -> Samples:
-    if path.is_dir():
+    if os.path.isdir(path):
         return _from_folder(path, inputs)
-    if path.suffix.lower() in _REFUSED and path.exists():
+    if path.suffix.lower() in _REFUSED and os.path.exists(path):
         raise DataError(f"{path} {_REFUSED[path.suffix.lower()]}")
     if path.suffix.lower() == ".npy":
         return _from_columns({_only_input(inputs, path): path}, inputs, path)

@@ -34,9 +34,9 @@ _PAD_TOKENS = ("[PAD]", "<pad>")
 
 
 def holds_text(path: Path) -> bool:
-    if path.is_dir():
+    if os.path.isdir(path):
         return bool(files_in(path, ".txt")) and not files_in(path, ".npz")
-    return path.is_file() and path.suffix.lower() not in (".npz", ".npy", ".pb", ".py")
+    return os.path.isfile(path) and path.suffix.lower() not in (".npz", ".npy", ".pb", ".py")
 
 
 class Text:
@@ -109,7 +109,7 @@ class Text:
             return self._lines
         if self._lines.suffix.lower() in TABLES:
             raise DataError(f"{self} {IS_A_TABLE}")
-        files = files_in(self._lines, ".txt") if self._lines.is_dir() else [self._lines]
+        files = files_in(self._lines, ".txt") if os.path.isdir(self._lines) else [self._lines]
         return (line for file in files for line in lines_of(file))
 
     def _encoded(self, tokenizer: Tokenizer) -> Iterator[Array]:

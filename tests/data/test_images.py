@@ -60,6 +60,7 @@ def turned(path):
         ("a.gif", Image.fromarray(GREY).save, GREY[..., None]),
         ("a.png", Image.fromarray(GREY).convert("LA").save, GREY[..., None]),
         ("a.png", Image.fromarray(GREY.astype(np.uint16) * 257).save, GREY[..., None]),
+        ("a.pgm", Image.fromarray(GREY.astype(np.uint16) * 257).save, GREY[..., None]),
     ],
 )
 def test_formats_and_stray_files(name, write, expected, tmp_path):
@@ -68,6 +69,7 @@ def test_formats_and_stray_files(name, write, expected, tmp_path):
         (tmp_path / stray).parent.mkdir(exist_ok=True)
         (tmp_path / stray).write_text("junk")
     (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "knot").symlink_to("knot")
     samples = load_samples(tmp_path, [spec("x", "N", "H", "W", 3, dtype=np.uint8)])
     np.testing.assert_array_equal(joined(samples, "x"), np.broadcast_to(expected, (1, 20, 30, 3)))
 
