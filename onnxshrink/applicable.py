@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxshrink import pipeline
 from onnxshrink.context import Context
+from onnxshrink.errors import UsageError
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.job import Job
 
@@ -19,8 +20,8 @@ def applicable(model: ir.Model, job: Job, notes: list[str]) -> dict[str, dict[st
     for name in pipeline.pass_names():
         try:
             kind = pipeline.pass_class(name)
-        except Exception as error:  # Any package may offer a pass, and this one was not asked for.
-            notes.append(f"The pass {name} cannot be loaded: {error}.")
+        except UsageError as error:  # It was not asked for.
+            notes.append(str(error))
             continue
         if reasons := kind.applies(cleaned, context):
             found[name] = reasons

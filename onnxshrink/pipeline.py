@@ -22,22 +22,34 @@ def pass_names() -> list[str]:
 
 
 def pass_class(name: str) -> type[Pass]:
-    """The installed pass of this name."""
-    if name not in (names := pass_names()):
+    """The installed pass of this name, in any case."""
+    names = pass_names()
+    name = name if name in names else name.lower()
+    if name not in names:
         close = difflib.get_close_matches(name, names, 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise UsageError(f"Unknown pass {name!r}.{hint} The passes: {', '.join(names)}.")
-    found: type[Pass] = entry_points(group=GROUP)[name].load()
+    try:
+        found: type[Pass] = entry_points(group=GROUP)[name].load()
+    except Exception as error:  # Any package may offer a pass.
+        raise UsageError(
+            f"The pass {name} cannot be loaded: {error!r}. Reinstall the package that offers it."
+        ) from error
     return found
+
+
+def field_name(option: str) -> str:
+    """The field of a pass that an option, as users write it, stands for."""
+    return option.lower().replace("-", "_")
 
 
 def _parse(text: str) -> Pass:
     name, *items = (part.strip() for part in text.split(":"))
-    kind = pass_class(name.lower())
+    kind = pass_class(name)
     options: dict[str, str] = {}
     for item in items:
         key, equals, value = (part.strip() for part in item.partition("="))
-        field = key.lower().replace("-", "_")
+        field = field_name(key)
         if not equals or field in options:
             raise UsageError(
                 f"Cannot read {item!r} in {text!r}. Give each option once, as {name}:option=value."

@@ -59,8 +59,8 @@ def load_recipe(path: str | os.PathLike[str]) -> list[Pass]:
 def _step(table: Any, path: str | os.PathLike[str]) -> Pass:
     if not isinstance(table, dict) or not isinstance(table.get("name"), str):
         raise UsageError(f"A [[pass]] in the recipe {path} has no name. {_REMEDY}")
-    kind, plan = pipeline.pass_class(table.pop("name").lower()), table.pop("plan", None)
-    options = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    kind, plan = pipeline.pass_class(table.pop("name")), table.pop("plan", None)
+    options = {pipeline.field_name(key): value for key, value in table.items()}
     if local := [key for key in _LOCAL if key in options]:
         raise UsageError(f"A recipe may not name a file to write. Take {local[0]} out of {path}.")
     if plan is not None and not kind.plans:

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -9,9 +10,11 @@ import pytest
 from PIL import Image
 
 from onnxshrink import cli
+from onnxshrink.contract import Pass, Stage
 from tests.cases import CASES
 from tests.helpers import ROOT, run
 from tests.kinds import KINDS
+from tests.plugins import install
 from tests.stacks import parsed, stack
 
 
@@ -128,6 +131,11 @@ def test_a_bad_model_exits_2(call, tmp_path, spoil, words):
         (["data.npz", "--data", "data.npz"], "overwritten"),
         (["in.onnx.data"], "overwritten"),
         (["x" * 300], "too long"),
+        (["x" * 300 + "/out.onnx"], "does not exist"),
+        (["out.onnx", "--data", "x" * 300], "too long"),
+        (["out.onnx", "--data", "x" * 300 + ".txt"], "too long"),
+        (["out.onnx", "--data", "x" * 300, "--scale", "1"], "too long"),
+        (["out.onnx", "--data", "x" * 300 + ".py:samples"], "does not exist"),
         (["out.onnx", "--passes", "svd:self=1"], "no option 'self'"),
         (["out.onnx", "--input-shape", "x:99999999999,128"], "smaller"),
         (["out.onnx", "--report", "report.txt"], ".json or .html"),
@@ -141,6 +149,16 @@ def test_a_bad_request_exits_2(call, args, words):
     code, _, err = call("optimize", "in.onnx", *args)
     assert code == 2
     assert words in err
+
+
+@pytest.mark.parametrize(
+    "args", [["pipe.json"], ["out.onnx", "--report", "pipe.json"], ["o", "--save-recipe=pipe.json"]]
+)
+def test_a_pipe_or_device_is_never_replaced(call, tmp_path, args):
+    os.mkfifo("pipe.json")
+    code, _, err = call("optimize", "in.onnx", *args, "--passes", "clean")
+    assert code == 2 and "no regular file" in err
+    assert (tmp_path / "pipe.json").is_fifo()
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(28, "No space left on device")])
@@ -170,6 +188,22 @@ def test_passes_lists_passes_and_options(call):
     assert all(name in call("passes")[1] for name in ("clean", "svd", "quant"))
     assert all(option in call("passes", "svd")[1] for option in ("rank", "ratio", "energy"))
     assert call("passes", "nope")[0] == 2
+
+
+def test_passes_shows_those_of_other_packages_however_they_are_written(call, monkeypatch):
+    class Bare(Pass):
+        name, stage = "bare", Stage.STRUCTURE
+        share: float
+        side: Literal["left", "right"] = "left"
+
+    install(monkeypatch, Bare)
+    code, out, _ = call("passes")
+    assert code == 0 and "bare" in out and "a_missing_package" in out
+    code, out, _ = call("passes", "Bare")
+    assert code == 0 and "One of: left, right" in out
+    assert "None" not in out and "undefined" not in out
+    code, _, err = call("optimize", "in.onnx", "out.onnx", "--passes", "broken")
+    assert code == 2 and "a_missing_package" in err
 
 
 def test_inspect_prints_tables_or_json(call):

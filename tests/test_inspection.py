@@ -5,12 +5,13 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink import inspection, pipeline
+from onnxshrink import inspection
 from onnxshrink.contract import Pass, Stage
 from onnxshrink.runtime.timing import latencies
 from tests.cases import CASES
 from tests.helpers import kernels, shrink, tensors
 from tests.kinds import KINDS
+from tests.plugins import install
 from tests.stacks import parsed, samples, stack
 
 
@@ -84,9 +85,7 @@ def test_a_pass_can_say_where_it_applies_and_a_broken_one_is_noted(monkeypatch):
         def applies(cls, model, context):
             return {"first": None, "second": "too wide"}
 
-    kinds = {"mine": Mine, "clean": pipeline.pass_class("clean")}
-    monkeypatch.setattr(pipeline, "pass_names", lambda: ["broken", "mine"])
-    monkeypatch.setattr(pipeline, "pass_class", kinds.__getitem__)
+    install(monkeypatch, Mine)
     found = onnxshrink.inspect(stack())
     assert ["mine" in x.passes for x in found.layers] == [True, False, False]
     assert found.passes[-1].refused == {"second": "too wide"}

@@ -11,10 +11,6 @@ def list_passes(
     name: Annotated[str | None, typer.Argument(help="A pass whose options to show.")] = None,
 ) -> None:
     """List the passes, or show the options of one."""
-    from onnxshrink import pipeline
-    from onnxshrink.report import terminal
+    from onnxshrink.report import pass_tables, terminal
 
-    if name is None:
-        terminal.show_passes([pipeline.pass_class(each) for each in pipeline.pass_names()])
-    else:
-        terminal.show_pass(pipeline.pass_class(name))
+    terminal.show(pass_tables.all_passes() if name is None else pass_tables.one_pass(name))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import typing
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +11,6 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
 
-from onnxshrink.contract import Pass, option_name
 from onnxshrink.progress import T, Track
 from onnxshrink.ranks import rank
 from onnxshrink.report import tables
@@ -53,27 +50,3 @@ def show_report(report: Report, out: Path) -> None:
 def show_error(message: str) -> None:
     text = tables.plain("error: ", "bold red") + tables.plain(" ".join(message.split("\n")))
     Console(stderr=True).print(text, soft_wrap=True)
-
-
-def show_passes(kinds: list[type[Pass]]) -> None:
-    rows: list[tuple[object, ...]] = [(k.name, _help(k).partition("\n")[0]) for k in kinds]
-    Console().print(tables.table("Pass", "What it does", rows=rows))
-
-
-def show_pass(kind: type[Pass]) -> None:
-    console = Console()
-    console.print(_help(kind), markup=False, highlight=False)
-    rows: list[tuple[object, ...]] = []
-    for name, field in kind.model_fields.items():
-        choices = [arg for arg in typing.get_args(field.annotation) if isinstance(arg, str)]
-        meaning = (
-            f"{field.description} One of: {', '.join(choices)}." if choices else field.description
-        )
-        default = "" if field.default is None else str(field.default).lower()
-        rows.append((option_name(name), default, meaning))
-    if rows:
-        console.print("", tables.table("Option", "Default", "Meaning", rows=rows))
-
-
-def _help(kind: type[Pass]) -> str:
-    return inspect.cleandoc(kind.__doc__ or "")
