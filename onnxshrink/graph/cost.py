@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxshrink.arrays import Shapes
 from onnxshrink.graph.edit import CONTRIB, is_constant, is_op, name_of, required
 from onnxshrink.graph.layers import Kind, Layer, layers_of
+from onnxshrink.graph.recurrent import is_recurrent
 
 INTEGER_KERNELS = (
     *("QLinearConv", "ConvInteger", "QGemm", "QLinearMatMul", "MatMulInteger", "MatMulNBits"),
@@ -93,7 +94,7 @@ def weighted_products(model: ir.Model) -> int:
 
 def positions(layer: Layer, shapes: Shapes) -> int:
     """How many times a layer applies its matrix in one run; 1 if its output was not seen."""
-    if is_op(layer.node, "LSTM", "GRU", "RNN"):
+    if is_recurrent(layer):
         return max(math.prod(shapes.get(name_of(layer.input), ())[:2]), 1)
     width = layer.layout.fan_in if layer.kind is Kind.EMBEDDING else layer.layout.channels
     return max(elements(layer.output, shapes) // width, 1)

@@ -13,7 +13,7 @@ from onnxshrink.data.samples import Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.graph.edit import is_op, name_of
 from onnxshrink.graph.randomness import is_random, random_nodes
-from onnxshrink.graph.segment import ancestors, reads, segment
+from onnxshrink.graph.segment import ancestors, reads, segment, subgraphs
 from onnxshrink.runtime.session import Session
 
 
@@ -90,9 +90,8 @@ class Frontier:
             if any(value in varying or name_of(value) in self._live for value in reads(node)):
                 varying.update(dict.fromkeys(node.outputs))
                 self._done.add(node)
-                for attribute in node.attributes.values():
-                    if attribute.type == ir.AttributeType.GRAPH:
-                        self._done.update(attribute.as_graph().all_nodes())
+                for graph in subgraphs(node):
+                    self._done.update(graph.all_nodes())
         outputs = [
             value
             for value in dict.fromkeys([*filter(self._needed, varying), *wanted])

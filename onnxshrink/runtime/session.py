@@ -174,11 +174,3 @@ def loaded(model: ir.Model) -> Loaded:
         path = Path(folder, "optimized.onnx")
         Session(model, dump=path)
         return Loaded.of(read_dump(path))
-
-
-def kernels(model: ir.Model) -> Counter[str]:
-    return loaded(model).kernels
-
-
-def integer_kernels(model: ir.Model) -> int:
-    return loaded(model).integer_kernels

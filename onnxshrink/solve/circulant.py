@@ -153,9 +153,8 @@ def _with_gains(matrix: Array, block: int) -> BlockCirculant:
     strongest = (np.arange(block) == norms.argmax(axis=-1)[..., None]).reshape(groups, 1, -1)
     lone = _diagonal_sums(matrix * strongest[..., :outputs], block)
     rotated = BlockCirculant(lone, inputs, outputs).matrix()[:, :block]
-    gains = _ratio((rotated * matrix[:, :block]).sum(axis=1), np.square(rotated).sum(axis=1))[
-        :, None
-    ]
+    along = (rotated * matrix[:, :block]).sum(axis=1, keepdims=True)
+    gains = _ratio(along, np.square(rotated).sum(axis=1, keepdims=True))
     weights = _diagonal_sums(np.broadcast_to(np.square(gains), matrix.shape), block)
     vectors = _ratio(_diagonal_sums(matrix * gains, block), weights)
     return BlockCirculant(vectors, inputs, outputs, gains)
