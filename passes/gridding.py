@@ -9,7 +9,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
-from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.layers import Kind, Layer, sift
 from onnxshrink.graph.opset import has_opset, raise_opset
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.moments import Moments
@@ -42,15 +42,15 @@ def worth_storing(layer: Layer, bits: float) -> bool:
 def float_weights(model: ir.Model, context: Context) -> tuple[list[list[Layer]], dict[str, str]]:
     """The readers of each weight that may go on a coarse grid, and for each other layer why not."""
     layers, untouched = context.layers(model)
-    chosen = []
-    for readers in by_weight(layers):
-        lead = lead_of(readers)
-        reason = ON_A_GRID if fake.grid_of(lead.weight) else unusable(lead)
-        if reason := reason or (None if worth_storing(lead, 8) else TOO_SMALL):
-            untouched |= dict.fromkeys((layer.name for layer in readers), reason)
-        else:
-            chosen.append(readers)
-    return chosen, untouched
+    chosen, refused = sift(layers, _refusal)
+    return chosen, untouched | refused
+
+
+def _refusal(readers: list[Layer]) -> str | None:
+    lead = lead_of(readers)
+    if fake.grid_of(lead.weight):
+        return ON_A_GRID
+    return unusable(lead) or (None if worth_storing(lead, 8) else TOO_SMALL)
 
 
 def require_opset(model: ir.Model, context: Context, version: int) -> bool:

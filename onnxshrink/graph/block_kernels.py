@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.graph.edit import CONTRIB
+from onnxshrink.graph.edit import CONTRIB, ints
 from onnxshrink.graph.layers import Kind, Layer
 from onnxshrink.graph.layout import Layout
 from onnxshrink.graph.packing import Packer
@@ -66,7 +66,7 @@ def serve(layer: Layer, weight: Stored) -> None:
         zeros = weight.in_blocks(grid.zero)[..., 0]
         zero = weight.once("_zero", lambda p: p.plain(_nibbles(zeros) if width == 4 else zeros))
     if layer.kind is Kind.EMBEDDING:
-        rows = editor.op(node, "Reshape", codes, np.array([channels, -1], np.int64))
+        rows = editor.op(node, "Reshape", codes, ints(channels, -1))
         op_type, inputs = "GatherBlockQuantized", [rows, layer.input, scale, zero]
     else:
         bias = layer.bias()[0] if layer.has_bias else None

@@ -20,6 +20,15 @@ def name_of(item: ir.Value | ir.Node) -> str:
     return item.name or ""
 
 
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} {name_of(node)!r}"
+
+
+def ints(*numbers: int) -> Array:
+    """A shape, axes or bounds, as operators take them."""
+    return np.array(numbers, np.int64)
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether ``node`` is one of these standard operators."""
     return node is not None and node.domain == "" and node.op_type in op_types

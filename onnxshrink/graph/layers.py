@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -138,12 +138,31 @@ def find_layers(model: ir.Model) -> list[Layer]:
     return [layer for node in model.graph.all_nodes() for layer in layers_of(node)]
 
 
+def layers_by_name(model: ir.Model) -> dict[str, Layer]:
+    """Names are what a layer has in common with its twin in a copy of the model."""
+    return {layer.name: layer for layer in find_layers(model)}
+
+
 def by_weight(layers: Iterable[Layer]) -> list[list[Layer]]:
     """The layers grouped by the weight that they read."""
     readers: defaultdict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in layers:
         readers[layer.weight].append(layer)
     return list(readers.values())
+
+
+def sift(
+    layers: Iterable[Layer], refusal: Callable[[list[Layer]], str | None]
+) -> tuple[list[list[Layer]], dict[str, str]]:
+    """The readers of each weight that has no ``refusal``, and for each other layer why not."""
+    chosen = []
+    reasons: dict[str, str] = {}
+    for readers in by_weight(layers):
+        if reason := refusal(readers):
+            reasons |= dict.fromkeys((layer.name for layer in readers), reason)
+        else:
+            chosen.append(readers)
+    return chosen, reasons
 
 
 def layers_of(node: ir.Node) -> list[Layer]:

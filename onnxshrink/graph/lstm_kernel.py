@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import CONTRIB, Editor, content, is_op, name_of, operand, required
+from onnxshrink.graph.edit import CONTRIB, Editor, content, ints, is_op, name_of, operand, required
 
 _OPTIONAL = range(3, 8)  # Bias, lengths, both states and peepholes keep their places.
 _ATTRIBUTES = (
@@ -45,7 +45,7 @@ def emit(editor: Editor, node: ir.Node, weights: Sequence[Sequence[ir.Value]]) -
         rows, points = max(content(scale).size, content(zero).size), content(zero)
         if rows > 1 and (points.any() if points.dtype == np.int8 else np.ptp(points)):
             raise ValueError(f"The integer LSTM takes no zero point per row: {name_of(zero)!r}.")
-        shape = np.array([directions, rows] if rows > 1 else [directions], np.int64)
+        shape = ints(directions, rows) if rows > 1 else ints(directions)
         # onnxruntime folds these at load, so the file holds each number once.
         matrices.append(editor.op(node, "Transpose", codes, perm=(0, 2, 1)))
         grids += [editor.op(node, "Expand", value, shape) for value in (scale, zero)]

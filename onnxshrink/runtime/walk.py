@@ -12,7 +12,7 @@ from onnxshrink.data.padding import draw_positions
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import is_constant, is_op, other_input, required, sole_reader
-from onnxshrink.graph.layers import Kind, Layer, find_layers
+from onnxshrink.graph.layers import Kind, Layer, layers_by_name
 from onnxshrink.graph.recurrent import Gates, gates_of
 from onnxshrink.graph.rows import channel_rows, layer_rows
 from onnxshrink.runtime.frontier import Frontier
@@ -26,12 +26,9 @@ _ROWS_PER_INPUT, _LEAST_ROWS = 8, 16384
 
 def can_fit(layer: Layer, model: ir.Model) -> bool:
     """Whether a walk can gather this layer's moments. A recurrent one must come as ``Gates``."""
+    plain = layer.kind in (Kind.DENSE, Kind.CONV)
     return (
-        (
-            layer.bias_is_stored
-            if isinstance(layer, Gates)
-            else layer.kind in (Kind.DENSE, Kind.CONV)
-        )
+        (layer.bias_is_stored if isinstance(layer, Gates) else plain)
         and layer.node.graph is model.graph
         and not layer.shared
         and not is_constant(layer.input)
@@ -51,7 +48,7 @@ class Walk:
     ) -> None:
         self._rng = np.random.default_rng(seed)
         self._places = {node: place for place, node in enumerate(model.graph)}
-        self._twins = {layer.name: layer for layer in find_layers(reference or model)}
+        self._twins = layers_by_name(reference or model)
         self._model, self._original = model, reference or model
         self._reference = None if reference is None else Frontier(reference, samples)
         self._current = Frontier(model, samples, self._reference)

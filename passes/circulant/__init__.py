@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import onnx_ir as ir
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
@@ -11,11 +11,11 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.errors import ModelError
 from onnxshrink.graph.edit import remove_unused
-from onnxshrink.graph.layers import find_layers
+from onnxshrink.graph.layers import find_layers, layers_by_name
 from onnxshrink.graph.opset import raise_opset
 from onnxshrink.runtime.walk import Walk
 
-from .blocks import Plan, choose_blocks
+from .blocks import Blocking, choose_blocks
 from .race import Race
 from .rewrite import Rewriter
 from .target import OPSETS, Form, Target, find_targets
@@ -31,7 +31,7 @@ class Circulant(Pass):
 
     name = "circulant"
     stage = Stage.STRUCTURE
-    needs_training: ClassVar[bool] = True
+    needs_training = True
 
     block: Annotated[int, Field(ge=2)] | Literal["full"] | None = Field(
         None, description="The side of a block, or full for one per matrix. By default 16."
@@ -65,7 +65,7 @@ class Circulant(Pass):
             self._build(outcome, plans, self._forms(model, plans, context), context)
         return outcome
 
-    def _forms(self, model: ir.Model, plans: list[Plan], context: Context) -> dict[str, Form]:
+    def _forms(self, model: ir.Model, plans: list[Blocking], context: Context) -> dict[str, Form]:
         """Each layer's form. The model is raised to the opset that they need."""
         shapes = context.shapes(model)
         race, forms = Race(model, shapes, context.job.settings.threads), {}
@@ -88,19 +88,18 @@ class Circulant(Pass):
         )
 
     def _build(
-        self, outcome: Outcome, plans: list[Plan], forms: dict[str, Form], context: Context
+        self, outcome: Outcome, plans: list[Blocking], forms: dict[str, Form], context: Context
     ) -> None:
         model, job = outcome.model, context.job
         samples = context.fit_samples() if any(plan.exact is None for plan in plans) else None
         walk = Walk(model, model.clone(), samples, job.settings.seed) if samples else None
         # Raising the opset makes a new graph, so layers are looked up again.
-        layers, rewriter = {layer.name: layer for layer in find_layers(model)}, Rewriter(model)
+        layers, rewriter = layers_by_name(model), Rewriter(model)
         for plan in job.track(plans, "Making layers circulant"):
             target = Target([layers[layer.name] for layer in plan.target.readers])
+            exact = ", exact" if plan.exact else ""
             for layer in target.readers:
-                line = (
-                    f"blocks of {plan.block}{', exact' if plan.exact else ''}: {forms[layer.name]}"
-                )
+                line = f"blocks of {plan.block}{exact}: {forms[layer.name]}"
                 why = self.form != "dense" and target.only_dense(layer)
                 outcome.changed[layer.name] = f"{line} ({why})" if why else line
             found = plan.exact or target.fit(rewriter.editor, plan.block, walk)

@@ -12,6 +12,7 @@ from onnxshrink.graph.layers import find_layers
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.solve.circulant import BlockCirculant
 
+from ..gridding import TOO_SMALL
 from .target import Target
 
 DEFAULT_BLOCK = 16
@@ -20,7 +21,9 @@ _SMALL_HEAD = 0.1  # As a share of all weights that could be circulant.
 
 
 @dataclass(frozen=True)
-class Plan:
+class Blocking:
+    """What one weight becomes."""
+
     target: Target
     block: int
     exact: BlockCirculant | None  #: The structure that the weight already has at this block.
@@ -32,7 +35,7 @@ def choose_blocks(
     block: int | Literal["full"] | None,
     stated: bool,
     untrained: bool,
-) -> tuple[list[Plan], dict[str, str]]:
+) -> tuple[list[Blocking], dict[str, str]]:
     """The plans, and for each layer without one the reason.
 
     If any option is ``stated``, it is enough that fewer numbers are stored. ``untrained`` says that
@@ -55,13 +58,13 @@ def choose_blocks(
         side = max(inputs, outputs) if block == "full" else block or DEFAULT_BLOCK
         side = min(side, max(inputs, outputs))
         if found and (block is None or found.vectors.size <= target.size(side)):
-            plan, size = Plan(target, found.block, found), found.size
+            plan, size = Blocking(target, found.block, found), found.size
         else:
-            plan, size = Plan(target, side, None), target.size(side)
+            plan, size = Blocking(target, side, None), target.size(side)
         # The rows of one block are shifts of each other, which class scores cannot be.
         head = outputs < side and not any(layer.node in feeding for layer in target.readers)
         if not gains(target, size):
-            reason = "too small to gain"
+            reason = TOO_SMALL
         elif plan.exact is None and only_exact:
             reason = "not circulant, and no training follows"
         elif plan.exact is None and head and target.layer.layout.size < _SMALL_HEAD * total:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.edit import Editor, ints
 
 
 @dataclass
@@ -29,8 +29,7 @@ class Emitter:
 
     def ints(self, *numbers: int) -> ir.Value:
         if numbers not in self._lists:
-            array = np.array(numbers, np.int64)
-            self._lists[numbers] = self.editor.constant(self.before.graph, array, "c")
+            self._lists[numbers] = self.editor.constant(self.before.graph, ints(*numbers), "c")
         return self._lists[numbers]
 
     def reshape(self, x: ir.Value, *shape: int) -> ir.Value:

@@ -11,10 +11,12 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, is_constant
-from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.layers import Kind, Layer, sift
 from onnxshrink.graph.recurrent import GATES, affine, is_recurrent
 from onnxshrink.runtime.walk import MAX_FAN_IN, Walk, can_fit
 from onnxshrink.solve.circulant import BlockCirculant, find_exact, nearest, nearest_in_output
+
+from ..gridding import ON_A_GRID
 
 #: What rounding may have left of an exact structure, against the largest weight of a column.
 _NOISE = {ir.DataType.FLOAT16: 2e-3, ir.DataType.BFLOAT16: 2e-2}
@@ -33,20 +35,14 @@ OPSETS = {Form.DENSE: 11, Form.MATMUL: 14, Form.DFT: 17}
 
 def find_targets(layers: list[Layer]) -> tuple[list[Target], dict[str, str]]:
     """The weights that can be circulant, and for each other layer why not."""
-    targets = []
-    reasons: dict[str, str] = {}
-    for readers in by_weight(layers):
-        if reason := _refusal(readers):
-            reasons |= dict.fromkeys((layer.name for layer in readers), reason)
-        else:
-            targets.append(Target(readers))
-    return targets, reasons
+    chosen, reasons = sift(layers, _refusal)
+    return list(map(Target, chosen)), reasons
 
 
 def _refusal(readers: list[Layer]) -> str | None:
     first = readers[0]
     if fake.grid_of(first.weight):
-        return "already on a grid"
+        return ON_A_GRID
     for layer in readers:
         if layer.kind is Kind.EMBEDDING:
             return "a table"

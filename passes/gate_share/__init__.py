@@ -13,10 +13,11 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, remove_unused
-from onnxshrink.graph.layers import Layer, by_weight
+from onnxshrink.graph.layers import Layer, by_weight, sift
 from onnxshrink.graph.recurrent import gates_of, is_recurrent, mixed_readers
 from onnxshrink.runtime.walk import Walk, can_fit
 
+from ..gridding import ON_A_GRID
 from . import rewrite
 from .fit import nearest
 
@@ -49,13 +50,9 @@ class GateShare(Pass):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         outcome = Outcome(model.clone())
-        layers, outcome.untouched = context.layers(outcome.model)
-        chosen = []
-        for readers in by_weight(layers):
-            if reason := self._refusal(readers):
-                outcome.untouched |= dict.fromkeys((layer.name for layer in readers), reason)
-            else:
-                chosen.append(readers)
+        layers, excluded = context.layers(outcome.model)
+        chosen, refused = sift(layers, self._refusal)
+        outcome.untouched = excluded | refused
         if not chosen:
             outcome.notes.append("gate-share found no LSTM or GRU whose gates it could share.")
             return outcome
@@ -96,7 +93,7 @@ class GateShare(Pass):
         if lead.on_state and not self.recurrent:
             return "a recurrent matrix: shared only with recurrent=true"
         if fake.grid_of(lead.weight):
-            return "already on a grid"
+            return ON_A_GRID
         coefficients = lead.gates * (lead.units if self.per_unit else 1)
         kept = self.matrices * (lead.units * lead.width + coefficients)
         if lead.directions * kept >= lead.layout.size:

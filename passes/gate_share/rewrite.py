@@ -9,12 +9,11 @@ The operator always takes a full matrix, so ``coefficients @ basis`` builds one 
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Shapes
+from onnxshrink.arrays import Shapes
 from onnxshrink.graph import cost, recurrent
-from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.edit import Editor, ints
 from onnxshrink.graph.layers import Layer
 from onnxshrink.graph.opset import opset
 from onnxshrink.graph.recurrent import Gates
@@ -47,14 +46,10 @@ def share(editor: Editor, readers: list[Layer], sharing: Sharing, project: bool)
         node, basis = layer.node, stored
         if project:
             recurrent.project_input(editor, layer, stored)
-            square = editor.op(node, "ConstantOfShape", _sizes(*columns.shape[1:] * 2))
+            square = editor.op(node, "ConstantOfShape", ints(*columns.shape[1:] * 2))
             identity = editor.op(node, "EyeLike", square)
-            basis = editor.op(node, "Reshape", identity, _sizes(*shared.shape[:-1], -1))
+            basis = editor.op(node, "Reshape", identity, ints(*shared.shape[:-1], -1))
         by_unit = recurrent.multiply_at_load(editor, layer, coefficients, basis)
         by_gate = editor.op(node, "Transpose", by_unit, perm=(0, 2, 1, 3))
-        shape = _sizes(len(shared), layer.layout.channels, -1)
+        shape = ints(len(shared), layer.layout.channels, -1)
         recurrent.set_weight(editor, layer, editor.op(node, "Reshape", by_gate, shape))
-
-
-def _sizes(*sizes: int) -> Array:
-    return np.array(sizes, np.int64)

@@ -16,7 +16,7 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import fake, packing
 from onnxshrink.graph.edit import Editor
-from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.ranks import rank
 from onnxshrink.runtime.walk import Walk
 from onnxshrink.settings import Duration, Settings
@@ -166,7 +166,7 @@ class Inq(Pass):
 
 
 def _named(model: ir.Model, names: list[str]) -> list[Layer]:
-    layers = {layer.name: layer for layer in find_layers(model)}
+    layers = layers_by_name(model)
     return [layers[name] for name in names]
 
 

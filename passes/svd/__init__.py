@@ -11,7 +11,7 @@ from onnxshrink.allocator import Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph.edit import Editor, remove_unused
-from onnxshrink.graph.layers import find_layers
+from onnxshrink.graph.layers import layers_by_name
 from onnxshrink.runtime.walk import Walk
 
 from . import ranks
@@ -95,7 +95,7 @@ class Svd(Pass):
         """Make the splits on a copy. ``plan`` gives each weight a rank, or the reason for none."""
         outcome = Outcome(model.clone(), plan={n: r for n, r in plan.items() if isinstance(r, int)})
         editor, job = Editor(outcome.model), context.job
-        layers = {layer.name: layer for layer in find_layers(outcome.model)}
+        layers = layers_by_name(outcome.model)
         samples = context.fit_samples() if any(isinstance(r, int) for r in plan.values()) else None
         walk = Walk(outcome.model, model, samples, job.settings.seed) if samples else None
         for name in job.track(list(targets), "Splitting layers"):

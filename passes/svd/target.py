@@ -12,23 +12,24 @@ from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
-from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.layers import Kind, Layer, sift
 from onnxshrink.graph.recurrent import Gates, affine, is_recurrent, mixed_readers
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.factor import energies, factor
 from onnxshrink.solve.moments import Moments, solve_positive
 
+from ..gridding import ON_A_GRID
 from . import gates, rewrite
 
 #: What data has shown: a layer's moments, a table's weight per row, or nothing.
 Evidence: TypeAlias = Moments | Array | None
 
 
-def refusal(readers: list[Layer]) -> str | None:
+def _refusal(readers: list[Layer]) -> str | None:
     """Why the weight that these layers read cannot be split."""
     first = readers[0]
     if fake.grid_of(first.weight):
-        return "already on a grid"
+        return ON_A_GRID
     if any(layer.kind is Kind.OTHER and not is_recurrent(layer) for layer in readers):
         return "of a kind that has no split"
     if any(layer.layout.groups > 1 for layer in readers):
@@ -46,13 +47,8 @@ def find_targets(
 ) -> tuple[dict[str, Target], dict[str, str]]:
     """The weights that may be split, by their first reader, and for each other layer why not."""
     layers, untouched = context.layers(model)
-    targets = {}
-    for readers in by_weight(layers):
-        if reason := refusal(readers):
-            untouched |= dict.fromkeys((layer.name for layer in readers), reason)
-        else:
-            targets[readers[0].name] = Target(readers, spatial)
-    return targets, untouched
+    chosen, refused = sift(layers, _refusal)
+    return {readers[0].name: Target(readers, spatial) for readers in chosen}, untouched | refused
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnxshrink.arrays import Shapes
-from onnxshrink.graph.channels.tracer import describe
-from onnxshrink.graph.edit import is_op, name_of, required, sole_reader
+from onnxshrink.graph.edit import describe, is_op, name_of, required, sole_reader
 from onnxshrink.graph.segment import reads
 
 from ..clean.operators import ELEMENTWISE, NORMS, REDUCTIONS, integers, source_axes

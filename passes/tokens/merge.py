@@ -12,8 +12,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.edit import Editor, ints
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,6 @@ class Merged:
 
 def most_merged(count: int, leading: int) -> int:
     return (count - leading) // 2
-
-
-def ints(*numbers: int) -> Array:
-    return np.array(numbers, np.int64)
 
 
 def merge(

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, constant, is_op, name_of, remove_unused, required
+from onnxshrink.graph.channels.shape_cuts import report_old_shape
+from onnxshrink.graph.edit import Editor, constant, ints, is_op, name_of, remove_unused, required
 from onnxshrink.graph.segment import ancestors
 
 from ..clean.operators import ELEMENTWISE, NORMS
-from .merge import Merged, ints, merge
+from .merge import Merged, merge
 from .sites import Site, Stream
 
 
@@ -73,8 +74,9 @@ class _Rewriter:
         if sizes is None or self._counts.keys().isdisjoint(node.inputs):
             return
         x = required(node, 0)
-        if node.op_type == "Shape":
-            self._report_old_shape(node)
+        if node.op_type == "Shape":  # What follows from it, such as attention's scale, must stay.
+            rank = len(flow.shapes[name_of(x)])
+            report_old_shape(editor, node, rank, flow.of(x), flow.count, self._counts[x])
         elif node.op_type == "Reshape":
             self._retarget(node)
         elif name in flow.masks:
@@ -120,14 +122,3 @@ class _Rewriter:
                 target.append(-1 if one != two else (tokens and self._shrunk(one)) or one)
         node.attributes.pop("allowzero", None)
         self._editor.set_constant(node, 1, ints(*target))
-
-    def _report_old_shape(self, node: ir.Node) -> None:
-        """Whatever is computed from the shape, such as attention's scale, stays as it was."""
-        x, attributes, sizes = required(node, 0), node.attributes, node.outputs[0]
-        axes = range(len(self._flow.shapes[name_of(x)]))
-        axes = axes[attributes.get_int("start") : attributes.get_int("end")]
-        tokens = np.isin(axes, list(self._flow.of(x)))
-        above, below = (np.where(tokens, n, 1) for n in (self._flow.count, self._counts[x]))
-        product = self._editor.op_after(node, "Mul", sizes, above)
-        old = self._editor.op_after(product.producer(), "Div", product, below)
-        self._editor.replace(sizes, old, keep=[product.producer()])

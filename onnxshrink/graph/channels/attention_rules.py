@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Array
 from onnxshrink.graph.channels.cuts import CountCut, WeightCut
-from onnxshrink.graph.channels.tracer import Rule, Tracer, along, describe
-from onnxshrink.graph.edit import CONTRIB, operand, required
+from onnxshrink.graph.channels.tracer import Rule, Tracer, along
+from onnxshrink.graph.edit import CONTRIB, describe, operand, required
 
 
 def _cached(node: ir.Node, *slots: int) -> bool:

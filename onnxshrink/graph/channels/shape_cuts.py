@@ -6,7 +6,7 @@ goes on reporting the old width, and whatever takes a size is given the new one.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Array
 from onnxshrink.graph.channels.cuts import Cut, line_of, shrunk
-from onnxshrink.graph.edit import Editor, constant, content, is_op, operand, required
+from onnxshrink.graph.edit import Editor, constant, content, ints, is_op, operand, required
 from onnxshrink.graph.opset import opset
 
 _BOUNDS = ("starts", "ends")  # Inputs 1 and 2 of Slice.
@@ -35,9 +35,10 @@ def _set_integers(editor: Editor, node: ir.Node, name: str, slot: int, items: li
         editor.set_constant(node, slot, np.array(items, content(value).dtype))
 
 
-def _ratio(length: int, index: int, above: int, below: int) -> tuple[Array, Array]:
-    chosen = np.arange(length) == index
-    return np.where(chosen, above, 1).astype(np.int64), np.where(chosen, below, 1).astype(np.int64)
+def _ratio(axes: range, chosen: Container[int], above: int, below: int) -> tuple[Array, Array]:
+    """What to multiply and divide a shape by, to scale the chosen axes alone."""
+    first, second = (ints(*(n if axis in chosen else 1 for axis in axes)) for n in (above, below))
+    return first, second
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +49,25 @@ class ShapeCut(Cut):
 
     def apply(self, editor: Editor, mask: Array) -> None:
         axis, line = line_of(mask)
-        attributes, sizes = self.node.attributes, self.node.outputs[0]
-        axes = range(mask.ndim)[attributes.get_int("start") : attributes.get_int("end")]
-        if not sizes.is_graph_output() and all(
-            axis not in _picked(n, axes) for n, _ in sizes.uses()
-        ):
-            return
-        if axis in axes:
-            above, below = _ratio(len(axes), axes.index(axis), len(line), int(line.sum()))
-            product = editor.op_after(self.node, "Mul", sizes, above)
-            old = editor.op_after(product.producer(), "Div", product, below)
-            editor.replace(sizes, old, keep=[product.producer()])
+        axes, sizes = _reported(self.node, mask.ndim), self.node.outputs[0]
+        read = sizes.is_graph_output() or any(axis in _picked(n, axes) for n in sizes.consumers())
+        if read and axis in axes:
+            report_old_shape(editor, self.node, mask.ndim, [axis], len(line), int(line.sum()))
+
+
+def report_old_shape(
+    editor: Editor, shape: ir.Node, rank: int, axes: Container[int], old: int, new: int
+) -> None:
+    """Let a ``Shape`` go on giving the sizes from before these axes shrank from old to new."""
+    sizes, (above, below) = shape.outputs[0], _ratio(_reported(shape, rank), axes, old, new)
+    product = editor.op_after(shape, "Mul", sizes, above)
+    restored = editor.op_after(product.producer(), "Div", product, below)
+    editor.replace(sizes, restored, keep=[product.producer()])
+
+
+def _reported(shape: ir.Node, rank: int) -> range:
+    """The axes whose sizes a ``Shape`` gives."""
+    return range(rank)[shape.attributes.get_int("start") : shape.attributes.get_int("end")]
 
 
 def _picked(reader: ir.Node, axes: range) -> Sequence[int]:
@@ -94,7 +103,7 @@ class TargetCut(Cut):
                 if (patched != sizes).any():
                     node.replace_input_with(self.slot, editor.op(node, "Concat", *parts, axis=0))
                 return
-        above, below = _ratio(self.length, index, int(line.sum()), len(line))
+        above, below = _ratio(range(self.length), [index], int(line.sum()), len(line))
         if is_op(node, "Expand"):  # Its input has the width, and a size of 1 leaves that alone.
             target = editor.op(node, "Where", below > 1, np.ones(1, np.int64), target)
         else:

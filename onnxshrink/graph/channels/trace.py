@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Shapes
 from onnxshrink.graph.channels import attention_rules, layer_rules, movement_rules, pointwise_rules
-from onnxshrink.graph.channels.tracer import Tracer, describe
-from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.channels.tracer import Tracer
+from onnxshrink.graph.edit import describe, name_of
 from onnxshrink.graph.layers import Layer
 from onnxshrink.graph.segment import reads
 

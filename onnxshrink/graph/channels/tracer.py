@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Array, Shapes
 from onnxshrink.graph.channels.cuts import ConstantCut, Cut, ValueCut
-from onnxshrink.graph.edit import is_constant, name_of, operand, required
+from onnxshrink.graph.edit import describe, is_constant, name_of, operand, required
 from onnxshrink.graph.layers import Layer
 
 Shape: TypeAlias = tuple[int, ...]
@@ -31,10 +31,6 @@ def spanned(labels: Array) -> list[int]:
 def along(line: Array, axis: int, rank: int) -> Array:
     """One label per channel, as the labels of a tensor."""
     return line.reshape([-1 if each == axis % rank else 1 for each in range(rank)])
-
-
-def describe(node: ir.Node) -> str:
-    return f"{node.op_type} {name_of(node)!r}"
 
 
 class Tracer:
