@@ -17,12 +17,12 @@ from onnxshrink.errors import (
 from onnxshrink.extras import require_torch
 
 if TYPE_CHECKING:
+    from onnxshrink.analysis.comparison import compare
+    from onnxshrink.analysis.inspection import inspect
     from onnxshrink.api import optimize
-    from onnxshrink.comparison import compare
     from onnxshrink.data.images import Images
     from onnxshrink.data.text import Text
     from onnxshrink.distillation import distill
-    from onnxshrink.inspection import inspect
     from onnxshrink.report.record import Report
     from onnxshrink.result import Result
     from onnxshrink.train.bridge import from_torch as from_torch
@@ -50,9 +50,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that ``--help`` does not wait for the numerical libraries.
 _LAZY = {
-    "compare": "comparison",
+    "compare": "analysis.comparison",
     "distill": "distillation",
-    "inspect": "inspection",
+    "inspect": "analysis.inspection",
     "optimize": "api",
     "Images": "data.images",
     "Text": "data.text",

@@ -22,7 +22,7 @@ Form: TypeAlias = tuple[tuple[int, ...], ...]  #: A tensor's shape for each batc
 
 
 @dataclass(frozen=True)
-class Sketch:
+class Excerpt:
     form: Form
     entries: Array
     coded: bool  #: Whether these are 8-bit codes, whose scale and zero point are not known.
@@ -30,8 +30,8 @@ class Sketch:
     channels: tuple[Array, Array]
 
 
-def sketches(model: ir.Model, names: Collection[str], samples: Samples) -> dict[str, Sketch]:
-    """Run the model as it is written, and sketch the named tensors that hold floats or codes."""
+def excerpts(model: ir.Model, names: Collection[str], samples: Samples) -> dict[str, Excerpt]:
+    """Run the model as it is written, for those of the named tensors that hold floats or codes."""
     probe = model.clone()
     inner = [v for node in probe.graph for v in node.outputs if not v.is_graph_output()]
     probe.graph.outputs.extend(value for value in inner if value.name in names)
@@ -50,7 +50,7 @@ def sketches(model: ir.Model, names: Collection[str], samples: Samples) -> dict[
     forms = {name: tuple(each) for name, each in shapes.items() if len(each) == len(places)}
     channels = {form: _channels(form, places) for form in set(forms.values())}
     return {
-        name: Sketch(form, entries, entries.dtype.kind != "f", channels[form])
+        name: Excerpt(form, entries, entries.dtype.kind != "f", channels[form])
         for name, form in forms.items()
         if len(entries := np.concatenate(parts[name]))
     }

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from onnxshrink.applicable import applicable
+from onnxshrink.analysis.applicable import applicable
+from onnxshrink.analysis.trial import prepare_trial, trial_settings
 from onnxshrink.data.sources import DataSource
 from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
@@ -17,7 +18,6 @@ from onnxshrink.runtime.environment import environment
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
 from onnxshrink.summary import input_shapes as shapes_of
-from onnxshrink.trial import prepare_trial, trial_settings
 
 
 def inspect(

@@ -9,10 +9,11 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from onnxshrink.analysis.divergence import gaps
+from onnxshrink.analysis.trial import prepare_trial, spread, trial_settings
 from onnxshrink.arrays import Feed
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import DataSource
-from onnxshrink.divergence import gaps
 from onnxshrink.errors import ModelError, UsageError
 from onnxshrink.gate import Gate
 from onnxshrink.graph import cost, ledger
@@ -31,7 +32,6 @@ from onnxshrink.runtime.timing import latencies
 from onnxshrink.runtime.tryout import allows_trimming, try_out
 from onnxshrink.summary import input_shapes as shapes_of
 from onnxshrink.summary import quality_of
-from onnxshrink.trial import prepare_trial, spread, trial_settings
 
 _TRACED = 16  # Samples on which layers are compared.
 _TIMING = 1.0  # Seconds.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.runtime.sketch import Sketch
+from onnxshrink.runtime.excerpts import Excerpt
 
 _RELATED = 0.5  # The least correlation of a tensor with its counterpart.
 _TIE = 1.2  # Candidates that leave up to this many times the least unexplained are as good.
@@ -23,28 +23,28 @@ class Match(NamedTuple):
 
 
 class Pool:
-    """Sketches of one form, among which counterparts are looked for."""
+    """Excerpts of one form, among which counterparts are looked for."""
 
-    def __init__(self, sketches: Mapping[str, Sketch]) -> None:
-        self._sketches = sketches
-        self._directions = np.stack([_direction(each.entries) for each in sketches.values()])
+    def __init__(self, excerpts: Mapping[str, Excerpt]) -> None:
+        self._excerpts = excerpts
+        self._directions = np.stack([_direction(each.entries) for each in excerpts.values()])
 
-    def closest(self, name: str, sketch: Sketch) -> Match | None:
+    def closest(self, name: str, excerpt: Excerpt) -> Match | None:
         """The tensor that is most alike, if any is related. Only a tie goes by ``name``."""
-        correlations = self._directions @ _direction(sketch.entries)
+        correlations = self._directions @ _direction(excerpt.entries)
         left = np.sqrt(1 - correlations.clip(0, 1) ** 2)
         good = (correlations >= _RELATED) & (left <= _TIE * left.min() + 1e-4)
-        names = [other for other, ok in zip(self._sketches, good, strict=True) if ok]
+        names = [other for other, ok in zip(self._excerpts, good, strict=True) if ok]
 
         def rank(other: str) -> tuple[bool, float, bool]:
-            twin = self._sketches[other]
-            return twin.coded != sketch.coded, error(sketch, twin), other != name
+            twin = self._excerpts[other]
+            return twin.coded != excerpt.coded, error(excerpt, twin), other != name
 
         if (best := min(names, key=rank, default=None)) is None:
             return None
-        twin = self._sketches[best]
-        rescaled = min(error(sketch, twin, channels) for channels in sketch.channels)
-        return Match(best, error(sketch, twin), rescaled)
+        twin = self._excerpts[best]
+        rescaled = min(error(excerpt, twin, channels) for channels in excerpt.channels)
+        return Match(best, error(excerpt, twin), rescaled)
 
 
 def _direction(entries: Array) -> Array:
@@ -55,7 +55,7 @@ def _direction(entries: Array) -> Array:
     return unit
 
 
-def error(expected: Sketch, actual: Sketch, channels: Array | None = None) -> float:
+def error(expected: Excerpt, actual: Excerpt, channels: Array | None = None) -> float:
     """The RMS error in per cent of the spread, optionally after fitting a scale per channel."""
     a, b = expected.entries.astype(np.float64), actual.entries.astype(np.float64)
     usable = np.abs(a) < _MASKED

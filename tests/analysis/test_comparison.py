@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import onnxshrink
-from onnxshrink import comparison
+from onnxshrink.analysis import comparison
 from tests.cases import CASES
 from tests.helpers import error, run, shrink
 from tests.kinds import KINDS

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink import inspection
+from onnxshrink.analysis import inspection
 from onnxshrink.contract import Pass, Stage
 from onnxshrink.runtime.timing import latencies
 from tests.cases import CASES

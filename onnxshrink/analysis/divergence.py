@@ -11,16 +11,16 @@ import math
 
 import onnx_ir as ir
 
+from onnxshrink.analysis.counterparts import Match, Pool, error
 from onnxshrink.arrays import Shapes
-from onnxshrink.counterparts import Match, Pool, error
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph import cost
 from onnxshrink.graph.edit import is_op, name_of
 from onnxshrink.graph.ledger import Ledger
 from onnxshrink.graph.segment import reads
 from onnxshrink.report.findings import Gap
+from onnxshrink.runtime.excerpts import excerpts
 from onnxshrink.runtime.shapes import observe_shapes
-from onnxshrink.runtime.sketch import sketches
 
 _MEASURES = ("Shape", "Size")  # These read no values.
 _GROWTH = 4  # By how much an error may grow in the layers that undo a rescaling.
@@ -34,8 +34,8 @@ def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) 
     wanted = {name for span in spans.values() for name in span}
     sizes = {shapes[name] for name in wanted if name in shapes}
     offered = (name_of(value) for node in Ledger(second).nodes for value in node.outputs)
-    ours = sketches(first, wanted, samples)
-    theirs = sketches(second, {n for n in offered if other_shapes.get(n) in sizes}, samples)
+    ours = excerpts(first, wanted, samples)
+    theirs = excerpts(second, {n for n in offered if other_shapes.get(n) in sizes}, samples)
     pools = {
         form: Pool({name: each for name, each in theirs.items() if each.form == form})
         for form in {each.form for each in theirs.values()}

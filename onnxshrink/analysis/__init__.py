@@ -1,0 +1,1 @@
+"""``inspect`` and ``compare``: measuring models without changing them."""
