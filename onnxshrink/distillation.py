@@ -55,15 +55,7 @@ def distill(
     require_torch("distill")
     train = pipeline.pass_class("finetune")(**{k: v for k, v in training.items() if v is not None})
     settings = Settings(
-        max_drop=max_drop,
-        goal="speed",
-        time_limit=time_limit,
-        input_shapes={},
-        exclude=(),
-        portable=False,
-        threads=threads,
-        seed=seed,
-        device=device,
+        max_drop=max_drop, time_limit=time_limit, threads=threads, seed=seed, device=device
     )
     train.check_setup(settings)
     original, learner = load_model(teacher), load_model(student)

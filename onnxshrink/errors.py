@@ -29,7 +29,7 @@ class UsageError(InputError):
 
 
 class BudgetError(OnnxShrinkError):
-    """The result lost more quality than allowed. The command line exits with 3."""
+    """The result lost more quality than allowed, or missed a target. The command exits with 3."""
 
     def __init__(self, message: str, result: Result) -> None:
         super().__init__(message)

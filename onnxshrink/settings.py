@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -45,24 +46,31 @@ def _factor(value: Any) -> Any:
     return value.strip().lower().removesuffix("x") if isinstance(value, str) else value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 #: Seconds, or text such as ``15m``.
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 
 
 class Settings(BaseModel):
-    """The keyword arguments of :func:`onnxshrink.optimize`, checked."""
+    """The keyword arguments of :func:`onnxshrink.optimize`, checked.
+
+    Those that some command has no use for have a default.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     max_drop: NonNegativeFloat | Literal["off"] | None
-    goal: Literal["speed", "size"]
-    time_limit: Duration
-    input_shapes: dict[str, tuple[NonNegativeInt, ...]]
-    exclude: Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-    portable: bool
+    goal: Literal["speed", "size"] = "speed"
+    time_limit: Duration = math.inf
+    input_shapes: dict[str, tuple[NonNegativeInt, ...]] = {}
+    exclude: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    portable: bool = False
     threads: PositiveInt
     seed: NonNegativeInt
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     target_size: Annotated[PositiveInt | None, BeforeValidator(_bytes)] = None
     target_speedup: Annotated[PositiveFloat | None, BeforeValidator(_factor)] = None
 

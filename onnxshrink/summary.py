@@ -1,4 +1,4 @@
-"""From a finished run to its report."""
+"""From a finished run to its report and, where it is rejected, to advice."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
         quality=quality_of(job, verdict.score),
         compute_layers=cost.weighted_products(run.model),
         integer_layers=after.integer_kernels,
-        input_shapes=input_shapes(job),
+        input_shapes=timed_shapes(job),
         passes=run.records,
         notes=[*job.judge.samples.notes, *verdict.notes],
         settings=job.settings.model_dump(mode="json"),
@@ -37,7 +37,7 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
     )
 
 
-def input_shapes(job: Job) -> dict[str, list[int]]:
+def timed_shapes(job: Job) -> dict[str, list[int]]:
     return {name: list(array.shape) for name, array in job.feed.items()}
 
 
@@ -64,7 +64,7 @@ def advice(job: Job, passes: list[Pass], report: Report) -> str:
     """Why a result was rejected, and what to try."""
     quality, missed = report.quality, missed_targets(report)
     faults = [] if quality.passed else [wording.missed_budget(quality)]
-    if any(each.takes_targets for each in passes):
+    if any(each.searches for each in passes):
         wanted = "that reaches the target within the budget" if missed else "within the budget"
         faults.insert(0, f"The search found no model {wanted}.")
         remedies = _search_remedies(job, report)

@@ -10,7 +10,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxshrink.analysis.divergence import gaps
-from onnxshrink.analysis.trial import prepare_trial, spread, trial_settings
+from onnxshrink.analysis.trial import prepare_trial, spread
 from onnxshrink.arrays import Feed
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import DataSource
@@ -30,8 +30,8 @@ from onnxshrink.runtime.session import RunError, load_given, loaded
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
 from onnxshrink.runtime.tryout import allows_trimming, try_out
-from onnxshrink.summary import input_shapes as shapes_of
-from onnxshrink.summary import quality_of
+from onnxshrink.settings import Settings
+from onnxshrink.summary import quality_of, timed_shapes
 
 _TRACED = 16  # Samples on which layers are compared.
 _TIMING = 1.0  # Seconds.
@@ -61,9 +61,7 @@ def compare(
     if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise UsageError(f"{tolerance!r} is not valid as tolerance. Give per cent, 0 or more.")
     limit = "off" if max_drop is None else max_drop
-    settings = trial_settings(
-        max_drop=limit, input_shapes=input_shapes or {}, threads=threads, seed=seed
-    )
+    settings = Settings(max_drop=limit, input_shapes=input_shapes or {}, threads=threads, seed=seed)
     old, new = load_model(first), load_model(second)
     sizes = stored_size(first, old), stored_size(second, new)
     put_steps_first(new)
@@ -98,7 +96,7 @@ def compare(
         first_divergence=next((gap.name for gap in layers if gap.diverges), None),
         tolerance=tolerance,
         layers=layers,
-        input_shapes=shapes_of(job),
+        input_shapes=timed_shapes(job),
         threads=settings.threads,
         seed=settings.seed,
         notes=notes,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from onnxshrink.analysis.applicable import applicable
-from onnxshrink.analysis.trial import prepare_trial, trial_settings
+from onnxshrink.analysis.trial import prepare_trial
 from onnxshrink.data.sources import DataSource
 from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
@@ -17,7 +17,8 @@ from onnxshrink.runtime.attribution import Times, layer_times
 from onnxshrink.runtime.environment import environment
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
-from onnxshrink.summary import input_shapes as shapes_of
+from onnxshrink.settings import Settings
+from onnxshrink.summary import timed_shapes
 
 
 def inspect(
@@ -33,9 +34,7 @@ def inspect(
     Raises:
         InputError: The model, the data or the request is at fault.
     """
-    settings = trial_settings(
-        max_drop="off", input_shapes=input_shapes or {}, threads=threads, seed=seed
-    )
+    settings = Settings(max_drop="off", input_shapes=input_shapes or {}, threads=threads, seed=seed)
     original = load_model(model)
     size = stored_size(model, original)
     job = prepare_trial(original, data, "error", settings, silent)
@@ -67,7 +66,7 @@ def inspect(
         layers=layers,
         others=_others(book, times),
         passes=[_reach(name, why, layers) for name, why in reasons.items()],
-        input_shapes=shapes_of(job),
+        input_shapes=timed_shapes(job),
         threads=settings.threads,
         notes=notes,
         environment=environment(),

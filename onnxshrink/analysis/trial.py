@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -22,11 +21,6 @@ from onnxshrink.runtime.tryout import try_out
 from onnxshrink.settings import Settings
 
 _GLANCE = 64
-_UNUSED = {"goal": "speed", "time_limit": "1h", "exclude": (), "portable": False, "device": "cpu"}
-
-
-def trial_settings(**settings: Any) -> Settings:
-    return Settings(**_UNUSED, **settings)
 
 
 def spread(samples: Samples, count: int) -> Samples:
