@@ -10,8 +10,17 @@ import typer
 import onnxshrink
 from onnxshrink.cli.data import with_data
 from onnxshrink.cli.deliver import EXIT_BUDGET
-from onnxshrink.cli.inspect import AsJson, Everything, InputSeed, InputShapes
-from onnxshrink.cli.options import Data, Metric, Threads, option, parse_shapes
+from onnxshrink.cli.options import (
+    AsJson,
+    Data,
+    Everything,
+    InputSeed,
+    InputShapes,
+    Metric,
+    Threads,
+    option,
+    parse_shapes,
+)
 
 
 @with_data

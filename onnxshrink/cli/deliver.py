@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from onnxshrink.errors import BudgetError, UsageError
+from onnxshrink.files import check_writable
 from onnxshrink.ranks import rank
 
 if TYPE_CHECKING:
@@ -27,24 +29,12 @@ def deliver(
     recipe: Path | None = None,
 ) -> None:
     """Do the work, then write and show the result; or, past the budget, its rejected sibling."""
-    from onnxshrink.files import check_writable
     from onnxshrink.report import terminal
     from onnxshrink.report.record import check_report_path
 
-    taken = [path.resolve() for path in inputs if path is not None]
-    taken += [Path(f"{model}.data").resolve() for model in models]
     check_writable(out)
     rejected = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
-    if rejected.resolve() in (model.resolve() for model in models):  # Only ``out`` may replace one.
-        raise UsageError(f"A rejected result would overwrite {rejected}. Pick another output name.")
-    for path in filter(None, (out, report, recipe)):
-        check_writable(path)
-        replaces_model = path is not out and path.resolve() in map(
-            Path.resolve, [*models, rejected]
-        )
-        if path.resolve() in taken or replaces_model:
-            raise UsageError(f"{path} is in use, and would be overwritten. Pick another name.")
-        taken.append(path.resolve())
+    _check_destinations(out, rejected, [*filter(None, (report, recipe))], models, inputs)
     if report is not None:
         check_report_path(report)
     rejection = None
@@ -64,3 +54,19 @@ def deliver(
     if rejection is not None:
         terminal.show_error(f"{rejection} The rejected model is {out}.")
         raise typer.Exit(EXIT_BUDGET)
+
+
+def _check_destinations(
+    out: Path, rejected: Path, extras: list[Path], models: list[Path], inputs: list[Path | None]
+) -> None:
+    """Nothing that is read, or written too, may be overwritten. Only ``out`` may be a model."""
+    originals = {os.path.realpath(model) for model in models}
+    if os.path.realpath(rejected) in originals:
+        raise UsageError(f"A rejected result would overwrite {rejected}. Pick another output name.")
+    read = [*inputs, *(Path(f"{model}.data") for model in models)]
+    taken = {os.path.realpath(path) for path in read if path is not None}
+    for path in (out, *extras):
+        check_writable(path)
+        if (place := os.path.realpath(path)) in taken:
+            raise UsageError(f"{path} is in use, and would be overwritten. Pick another name.")
+        taken |= {place, os.path.realpath(rejected), *originals}

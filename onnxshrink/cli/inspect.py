@@ -9,14 +9,15 @@ import typer
 
 import onnxshrink
 from onnxshrink.cli.data import with_data
-from onnxshrink.cli.options import Data, Threads, option, parse_shapes
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
-Everything = Annotated[bool, typer.Option("--all", help="Show every layer.")]
-InputShapes = Annotated[
-    list[str] | None, option("The shape to time at. Repeat per input.", "[NAME:]1,3,224,224")
-]
-InputSeed = Annotated[int, option("The seed of made-up inputs.", "N")]
+from onnxshrink.cli.options import (
+    AsJson,
+    Data,
+    Everything,
+    InputSeed,
+    InputShapes,
+    Threads,
+    parse_shapes,
+)
 
 
 @with_data

@@ -14,6 +14,7 @@ from onnxshrink.cli.options import (
     Data,
     Device,
     EvalData,
+    InputShapes,
     MaxDrop,
     Metric,
     Out,
@@ -48,9 +49,7 @@ def optimize(
     ] = None,
     save_recipe: Annotated[Path | None, option("Save the chosen plan as TOML.", "FILE")] = None,
     time_limit: TimeLimit = "15m",
-    input_shape: Annotated[
-        list[str] | None, option("The shape to time at. Repeat per input.", "[NAME:]1,3,224,224")
-    ] = None,
+    input_shape: InputShapes = None,
     exclude: Annotated[
         list[str] | None, option("Layers to leave alone. May be repeated.", "GLOB")
     ] = None,

@@ -26,9 +26,15 @@ ReportPath = Annotated[Path | None, option("Write a report: FILE.json or FILE.ht
 Threads = Annotated[int, option("The threads with which latency is measured.", "N")]
 Seed = Annotated[int, option("The same seed gives the same file.", "N")]
 Device = Annotated[str, option("Where passes that train do so.", "cpu|cuda")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+Everything = Annotated[bool, typer.Option("--all", help="Show every layer.")]
+InputShapes = Annotated[
+    list[str] | None, option("The shape to time at. Repeat per input.", "[NAME:]1,3,224,224")
+]
+InputSeed = Annotated[int, option("The seed of made-up inputs.", "N")]
 
 
-def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     """The name, which may be empty, and the sizes."""
     name, _, dims = text.rpartition(":")
     sizes = re.split(r"[,x]", dims.lower().strip(" [](),"))
@@ -39,13 +45,13 @@ def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def parse_shapes(texts: list[str] | None, model: Path) -> dict[str, tuple[int, ...]]:
     """Shapes by input. One without a name is for each unnamed input that it fits."""
-    shapes = dict(map(parse_shape, texts or ()))
+    shapes = dict(map(_parse_shape, texts or ()))
     if "" not in shapes:
         return shapes
     from onnxshrink.data.signature import inputs_of
     from onnxshrink.graph.io import load_model
 
-    if sum(not parse_shape(text)[0] for text in texts or ()) > 1:
+    if sum(not _parse_shape(text)[0] for text in texts or ()) > 1:
         raise UsageError("Several input shapes need names. Write each as name:1,3,224,224.")
     shape, inputs = shapes.pop(""), inputs_of(load_model(model))
     if not (fitting := {spec.name: shape for spec in inputs if spec.fits(shape)}):
