@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.npz import Column
-from onnxshrink.data.samples import Batch, Samples
+from onnxshrink.data.samples import Batch, OnDemand, Samples
 from onnxshrink.data.signature import LABELS, Input, check_names, conform, fixed_batch
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import DataError
@@ -58,6 +58,24 @@ def from_feeds(feeds: Iterable[Named], inputs: list[Input]) -> Samples:
     if len(labelled) > 1:
         raise DataError("Only some of the feeds have labels. Give labels for all or for none.")
     return Samples(records, range(len(records)))
+
+
+def taken_apart(samples: Samples) -> Samples | None:
+    """The rows of complete feeds as samples, if the feeds differ only in their number of rows."""
+    if isinstance(samples.records, OnDemand):  # Made in the smallest feeds, and costly to read.
+        return None
+    singles: Spool[Batch] = Spool()
+    layouts = set()
+    for feed, labels, _ in samples:
+        arrays = [*feed.values(), *([] if labels is None else [labels])]
+        layouts.add(tuple(array.shape[1:] for array in arrays))
+        counts = {array.shape[:1] for array in arrays}
+        if len(layouts) > 1 or len(counts) != 1 or () in counts:
+            return None
+        for rows in (slice(row, row + 1) for row in range(len(arrays[0]))):
+            part = {name: array[rows] for name, array in feed.items()}
+            singles.append(Batch(part, None if labels is None else labels[rows]))
+    return Samples(singles, range(len(singles)), stackable=True)
 
 
 def too_few_for_a_batch(count: int, size: int) -> DataError:

@@ -12,9 +12,8 @@ from onnxshrink.data.functions import split_function, user_function
 from onnxshrink.data.images import Images
 from onnxshrink.data.objects import from_object
 from onnxshrink.data.paths import from_path
-from onnxshrink.data.samples import Batch, OnDemand, Samples
+from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import Input
-from onnxshrink.data.spool import Spool
 from onnxshrink.data.text import Text
 from onnxshrink.errors import DataError
 
@@ -68,21 +67,3 @@ def _load(source: Any, inputs: list[Input]) -> Samples:
     if callable(source) and not isinstance(source, Iterable):
         return _load(source(), inputs)
     return from_object(source, inputs)
-
-
-def taken_apart(samples: Samples) -> Samples | None:
-    """The rows of complete feeds as samples, if the feeds differ only in their number of rows."""
-    if isinstance(samples.records, OnDemand):  # Made in the smallest feeds, and costly to read.
-        return None
-    singles: Spool[Batch] = Spool()
-    layouts = set()
-    for feed, labels, _ in samples:
-        arrays = [*feed.values(), *([] if labels is None else [labels])]
-        layouts.add(tuple(array.shape[1:] for array in arrays))
-        counts = {array.shape[:1] for array in arrays}
-        if len(layouts) > 1 or len(counts) != 1 or () in counts:
-            return None
-        for rows in (slice(row, row + 1) for row in range(len(arrays[0]))):
-            part = {name: array[rows] for name, array in feed.items()}
-            singles.append(Batch(part, None if labels is None else labels[rows]))
-    return Samples(singles, range(len(singles)), stackable=True)

@@ -13,8 +13,8 @@ import numpy as np
 
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.padding import Padding, mask_names, without_padding
+from onnxshrink.data.records import taken_apart
 from onnxshrink.data.samples import Samples
-from onnxshrink.data.sources import taken_apart
 from onnxshrink.runtime.labels import with_labels
 from onnxshrink.runtime.session import RunError, Session
 
