@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -17,6 +18,9 @@ _STEPS = 255
 _BINS = 2048
 _PERCENTILE = 99.999
 _SMALLEST_SCALE = 2.0**-40
+#: Rounding errors cancel in the next layer's sums. Clipping always shrinks the strongest features,
+#: so the same squared error does this much more harm.
+_CLIPPING_HARM = 16.0
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,8 @@ def fit_range(
     if method == "percentile":
         low, high = histogram.percentiles()
     elif method != "minmax":
-        loss = histogram.squared_error if method == "mse" else histogram.divergence
+        harm = partial(histogram.squared_error, clipping=_CLIPPING_HARM)
+        loss = harm if method == "mse" else histogram.divergence
         shares = np.geomspace(1, 1 / 8, 40)
         if symmetric and low < 0:
             high = max(high, -low)
@@ -134,8 +139,8 @@ class _Histogram:
         low, high = self.centres[np.argmax(below > tail)], self.centres[~np.argmax(above > tail)]
         return min(float(low), 0.0), max(float(high), 0.0)
 
-    def squared_error(self, low: float, high: float) -> float:
-        clipped = np.square(self.centres - self.centres.clip(low, high))
+    def squared_error(self, low: float, high: float, clipping: float = 1.0) -> float:
+        clipped = clipping * np.square(self.centres - self.centres.clip(low, high))
         return float(self.shares @ (clipped + ((high - low) / _STEPS) ** 2 / 12))
 
     def divergence(self, low: float, high: float) -> float:
