@@ -46,6 +46,7 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
         return Outcome(model, {}, {layer.name: why for layer in student.layers} | excluded, notes)
 
     assert job.fit is not None
+    # A run that resumes from a checkpoint of version 1 has the steering samples among these.
     held = set(job.tune.samples.indices)
     samples = replace(job.fit, indices=[index for index in job.fit.indices if index not in held])
     plan = make_plan(recipe, job, samples, student, effort)
@@ -53,6 +54,8 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
         return unchanged("no steps asked for", [])
     if not student.graph.can_learn():
         return unchanged("no gradient", ["No float output depends on a weight that may train."])
+    if plan.few:
+        student.keep_tables_of(job.original)
     with team.training_arithmetic(device):
         history = _train(student, samples, plan, recipe, job, device)
     if history is None:

@@ -23,6 +23,7 @@ _WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over al
 _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
 _MOST_EPOCHS_ON_FEW = 4  # Past this, few samples that cannot be augmented are learnt by heart.
 _BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 8e9, 8, 128, 16
+_HEAVY_WORK = 1e9
 _FEATURES, _BLOCKS = 10.0, 0.15
 #: Sharp scores of few samples would teach their classes at the cost of all others.
 _TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
@@ -30,6 +31,8 @@ _TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
 _RATE, _DEPTH_POWER = 0.56, 2
 _LEAST_STEP, _MOST_STEP = 0.0003, 0.03
 _LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller steps.
+#: The relative step of a model with layer norms is at least this times its squared damage.
+_NORMED_RATE, _MOST_NORMED_STEP = 0.06, 0.008
 _SMALLEST_BIAS = 0.02
 #: Of the time that is left, training takes this share; and at least this one of the whole limit.
 _TIME_SHARE, _LEAST_TIME = 0.8, 0.1
@@ -45,6 +48,8 @@ class Plan:
     blocks: float
     temperature: float
     alpha: float
+    few: bool  #: Whether the samples are few for a model of this size.
+    heavy: bool  #: Whether a step is mostly large products.
 
 
 def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effort: float) -> Plan:
@@ -74,6 +79,8 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effo
         blocks=_BLOCKS * few if recipe.blocks is None else recipe.blocks,
         temperature=recipe.temperature or (_TEMPERATURE_FOR_FEW if few else _TEMPERATURE),
         alpha=recipe.alpha,
+        few=few,
+        heavy=work * batch > _HEAVY_WORK,
     )
 
 
@@ -86,13 +93,16 @@ def peak_rates(recipe: Recipe, student: Student, damage: float) -> dict[nn.Param
     """Each parameter's learning rate.
 
     Folded batch norms and low-rank factors leave tensors of very different sizes, so by default
-    each moves by a share of its own size. The layers' changes add up, so deep models move slower.
+    each moves by a share of its own size. The layers' changes add up, so deep models move slower,
+    unless layer norms keep their signal in bounds.
     """
     if recipe.lr is not None:
         return dict.fromkeys(student.parameters(), recipe.lr)
     depth = sum(parameter.squeeze().ndim > 1 for parameter in student.parameters())
     share = min(max(_RATE / max(depth, 1) ** _DEPTH_POWER, _LEAST_STEP), _MOST_STEP)
     share *= min(damage / _LARGE_DAMAGE, 1.0)
+    if student.normalised:
+        share = max(share, min(_NORMED_RATE * damage**2, _MOST_NORMED_STEP))
     logarithms = {module.parameter for module in student.modules() if isinstance(module, Scale)}
 
     def size(parameter: nn.Parameter) -> float:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 from torch import nn
 
 from onnxshrink.graph import fake
-from onnxshrink.graph.edit import Editor, content, is_op, required
-from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.edit import Editor, content, is_op, name_of, required
+from onnxshrink.graph.layers import Kind, Layer, find_layers
 from onnxshrink.train.constants import constants
 from onnxshrink.train.grids import Frozen, Rounding
 from onnxshrink.train.module import GraphModule
@@ -57,8 +58,33 @@ class Student(nn.Module):
     def quantized(self) -> bool:
         return bool(self._roundings)
 
+    @property
+    def normalised(self) -> bool:
+        """Whether it has layer norms, as operators or written out."""
+        return any(
+            "LayerNorm" in node.op_type
+            or is_op(node, "RMSNormalization")
+            or (is_op(node, "ReduceMean") and is_op(required(node, 0).producer(), "Pow"))
+            for node in self.graph.model.graph.all_nodes()
+        )
+
     def trains(self, layer: Layer) -> bool:
-        return self.graph.weight_of(layer.weight) is not None
+        weight = self.graph.weight_of(layer.weight)
+        return weight is not None and weight.parameter.requires_grad
+
+    def keep_tables_of(self, teacher: ir.Model) -> None:
+        """Leave alone each embedding table that is still the teacher's.
+
+        Few samples reach few of its rows, and yet every step would go over all of them.
+        """
+        if not any(self.trains(x) for x in self.layers if x.kind is not Kind.EMBEDDING):
+            return
+        for layer in self.layers:
+            twin = teacher.graph.initializers.get(name_of(layer.weight))
+            weight = self.graph.weight_of(layer.weight)
+            plain = layer.kind is Kind.EMBEDDING and layer.weight not in self._roundings
+            if plain and twin and weight and np.array_equal(content(twin), content(layer.weight)):
+                weight.parameter.requires_grad_(False)
 
     def _round_bias(self, layer: Layer) -> None:
         source, bias = layer.input.producer(), self.graph.weight_of(required(layer.node, 2))

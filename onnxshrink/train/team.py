@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils import deterministic
 
 from onnxshrink.errors import UsageError
 from onnxshrink.ranks import rank, rank_count
@@ -97,10 +98,26 @@ def training_arithmetic(device: torch.device) -> Iterator[None]:
     if switch := device.type == "cpu" and not strict:
         torch.use_deterministic_algorithms(True, warn_only=True)
     torch.set_flush_denormal(True)
+    # Deterministic mode would write every new tensor twice.
+    flags: Any = deterministic
+    filling, flags.fill_uninitialized_memory = flags.fill_uninitialized_memory, False
     try:
         with torch.enable_grad():
             yield
     finally:
         torch.set_flush_denormal(False)
+        flags.fill_uninitialized_memory = filling
         if switch:
             torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def rough_products(wanted: bool) -> Iterator[None]:
+    """Multiply matrices in bfloat16 where the CPU can. All tensors stay float32."""
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    products.fp32_precision = "bf16" if wanted else before
+    try:
+        yield
+    finally:
+        products.fp32_precision = before

@@ -28,6 +28,7 @@ _GRACE = 0.3
 _DIVERGED = 3.0  # Times the held-out loss at the start.
 BACK_OFF, MOST_BACK_OFFS = 0.2, 4
 _SAVE_SECONDS = 300
+_ROUGH = 0.03  # A student this far off does not notice the noise of bfloat16.
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Trainer:
         # Half precision would blur the very rounding that a quantized student must learn.
         self._half = None if objective.student.quantized else team.half_type(device)
         self._scaler = torch.GradScaler(self._device, enabled=self._half is torch.float16)
+        self._rough = plan.heavy and objective.damage > _ROUGH and not objective.student.quantized
         loss = self._held_out_loss()
         self._best, self._history = self._snapshot(), History(loss, loss, curve=[(0, loss)])
 
@@ -114,9 +116,10 @@ class Trainer:
         first = (history.step * rank_count() + rank()) * plan.parts
         for number in range(first, first + plan.parts):
             lesson = self._course[number]
-            with torch.autocast(self._device, self._half, enabled=self._half is not None):
-                loss = self._parallel(lesson, progress < plan.blocks) / plan.parts
-            self._scaler.scale(loss).backward()
+            with team.rough_products(self._rough):
+                with torch.autocast(self._device, self._half, enabled=self._half is not None):
+                    loss = self._parallel(lesson, progress < plan.blocks) / plan.parts
+                self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._optimizer)
         finite = bool(nn.utils.clip_grad_norm_(self._parameters, 1.0).isfinite())
         history.step += 1
