@@ -80,7 +80,7 @@ RUNS: tuple[Run, ...] = (
         for workloads, samples, extra in (
             (MLP + LSTM, 60_000, ""),
             (RESNETS, 300, ""),
-            (DISTILBERT, 2048, ""),
+            (DISTILBERT, 16_384, ""),
             (MINILM, PAIRS, _SPEARMAN),
         )
     ),

@@ -11,7 +11,7 @@ from models.workload import Workload, shuffled
 
 REPOSITORY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 INPUTS = ("input_ids", "attention_mask")
-CALIB_SAMPLES = 2048
+CALIB_SAMPLES = 16_384
 
 
 def build(data: Path, out: Workload) -> None:

@@ -77,7 +77,7 @@ def optimize(
         target_size=target_size,
         target_speedup=target_speedup,
     )
-    if settings.targeted and not any(step.takes_targets for step in steps):
+    if settings.targeted and not any(step.searches for step in steps):
         raise UsageError(
             "Only auto aims at a target. Leave out --passes and --recipe, or the target."
         )
@@ -85,7 +85,7 @@ def optimize(
         step.check_setup(settings)
     original = load_model(model)
     size = stored_size(model, original)
-    job = prepare_job(original, data, eval_data, metric, settings, progress)
+    job = prepare_job(original, data, eval_data, metric, settings, progress, steps[-1].searches)
     return conclude(job, steps, size, start)
 
 

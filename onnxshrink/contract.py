@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 #: What a pass chose for each layer or group of channels, as a recipe holds it.
 Choices: TypeAlias = dict[str, int | str]
+#: Makes a result when it is needed, if it can.
+Later: TypeAlias = Callable[[], "Outcome | None"]
 
 
 class Stage(Enum):
@@ -46,7 +49,7 @@ class Outcome:
     plan: Choices | None = None  #: Following this, the pass would do the same without searching.
     steps: list[Pass] | None = None  #: The passes that would, if this one runs others.
     epochs: float | None = None  #: Of training.
-    fallback: Callable[[], Outcome] | None = None  #: Gentler, in case the gate refuses this one.
+    fallbacks: Sequence[Later] = ()  #: Ever gentler results, in case the gate refuses this one.
     finished: bool = False  #: Whether the model is to be saved as it is, without lowering.
 
     def then(self, step: Pass, later: Outcome) -> Outcome:
@@ -62,9 +65,14 @@ class Outcome:
             curve=list(self.curve),
             plan=later.plan,
             steps=[*(self.steps or ()), *later.repeating(step)],
+            fallbacks=[partial(self._then_later, step, each) for each in later.fallbacks],
         )
         whole.absorb(later)
         return whole
+
+    def _then_later(self, step: Pass, make: Later) -> Outcome | None:
+        later = make()
+        return later and self.then(step, later)
 
     def repeating(self, step: Pass) -> list[Pass]:
         """The passes that give this result of ``step`` again."""
@@ -96,8 +104,8 @@ class Pass(BaseModel):
     plans: ClassVar[bool] = False
     #: The options that a plan takes the place of.
     amounts: ClassVar[tuple[str, ...]] = ()
-    #: Whether the pass aims at a target size or speed-up, if one is given.
-    takes_targets: ClassVar[bool] = False
+    #: Whether the pass times and compares whole models itself, and so can aim at a target.
+    searches: ClassVar[bool] = False
 
     _plan: Choices | None = PrivateAttr(None)
 
@@ -153,7 +161,7 @@ class Pass(BaseModel):
 
     def steers(self) -> bool:
         """Whether it goes by the samples that steer even with the gate off, as training does."""
-        return self.takes_targets
+        return self.searches
 
     def check_model(self, model: ir.Model, context: Context) -> None:
         """The same for the cleaned model and the data. Called before any lossy pass."""

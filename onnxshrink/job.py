@@ -36,6 +36,9 @@ JUDGE_SHARE, TUNE_SHARE = 0.2, 0.2
 # Work is counted in multiplies, not seconds, so that the same seed gives the same file.
 _HOLD_OUT_WORK, _HOLD_OUT_LEAST, _HOLD_OUT_MOST = 6e11, 64, 4096
 _CUSTOM_EFFORT = 2
+#: Chance must not decide a long search. Its held-out parts get their usual work once for each
+#: span of its time limit, in seconds: the judge, which runs least often, most.
+_JUDGE_SPAN, _TUNE_SPAN = 225, 450
 _SYNTHETIC_WORK, _SYNTHETIC_LEAST, _SYNTHETIC_MOST = 3e10, 8, 64
 _BATCH_WORK, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 256, 16
 _WORK_PER_ELEMENT = 20  # Moving an activation costs about as much as this many multiplies.
@@ -114,6 +117,7 @@ def prepare_job(
     metric: str | ScoreFunction,
     settings: Settings,
     track: Track,
+    long_search: bool = False,
 ) -> Job:
     """Check the model and the data against each other, and share out the samples."""
     deadline = time.monotonic() + settings.time_limit
@@ -159,7 +163,8 @@ def prepare_job(
     else:
         # A user's score is often a rank or a count, which takes more samples to read.
         each = work / _CUSTOM_EFFORT if isinstance(chosen, Custom) else work
-        fit, tune, judge = _share_out(given, held, each, settings.seed)
+        seconds = settings.time_limit * long_search
+        fit, tune, judge = _share_out(given, held, each, settings.seed, seconds)
     # The judge sees samples as they were given, and so does a function of the user's.
     judge = replace(judge, tokens=())
     if unchecked := len(unreached_layers(model, judge, surely=True)):
@@ -205,26 +210,29 @@ def _work(model: ir.Model, shapes: Shapes) -> float:
 
 
 def _share_out(
-    given: Samples | None, held: Samples | None, work: float, seed: int
+    given: Samples | None, held: Samples | None, work: float, seed: int, seconds: float
 ) -> tuple[Samples | None, Samples, Samples]:
-    """The samples to fit on, to steer by, and to judge on."""
+    """The samples to fit on, to steer by, and to judge on. A search may take ``seconds``."""
     rng = np.random.default_rng(seed)
 
-    def split(samples: Samples, count: int, fill: float = 1.0) -> tuple[Samples, Samples]:
+    def split(
+        samples: Samples, count: int, span: float, fill: float = 1.0
+    ) -> tuple[Samples, Samples]:
         if len(samples) < 2:
             raise DataError(
                 "There are too few samples to hold some out. Give at least 3, and better a "
                 "hundred. Where the model's batch is fixed, each full batch counts as one."
             )
-        most = int(np.clip(_HOLD_OUT_WORK / (work * fill), _HOLD_OUT_LEAST, _HOLD_OUT_MOST))
+        afforded = max(seconds / span, 1) * _HOLD_OUT_WORK / (work * fill)
+        most = int(np.clip(afforded, _HOLD_OUT_LEAST, _HOLD_OUT_MOST))
         count = min(max(count, 1), most)
         return samples.head(count), samples.pick(range(count, len(samples)))
 
     if given is None:  # Nothing to fit on, but searches must not see the samples that judge.
         assert held is not None
-        return None, *split(held.pick(rng.permutation(len(held))), len(held) // 3)
+        return None, *split(held.pick(rng.permutation(len(held))), len(held) // 3, _TUNE_SPAN)
     total, rest = len(given), given.pick(rng.permutation(len(given)))
     if held is None:
-        held, rest = split(rest, round(JUDGE_SHARE * total))
-    tune, fit = split(rest, round(TUNE_SHARE * total), rest.fill())
+        held, rest = split(rest, round(JUDGE_SHARE * total), _JUDGE_SPAN)
+    tune, fit = split(rest, round(TUNE_SHARE * total), _TUNE_SPAN, rest.fill())
     return fit, tune, held

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -43,7 +43,8 @@ class Run:
     multiplies: int
     records: list[PassRecord] = field(default_factory=list)
     steps: list[Pass] = field(default_factory=list)  #: They give this model without a search.
-    fallback: Callable[[], Run] | None = None  #: A gentler result of the last pass.
+    #: Ever gentler results of the last pass. Each is made when it is asked for, and only once.
+    fallbacks: Iterator[Run] = field(default_factory=lambda: iter(()))
     as_given: bool = False  #: Whether the model is the original.
 
 
@@ -71,7 +72,7 @@ def run_pipeline(
     for step in passes[1:]:
         step.check_model(cleaned.model, Context(job, None))
     notes: list[str] = []
-    if searched := passes[-1].takes_targets:  # Once and for all: Ctrl-C only ends that.
+    if searched := passes[-1].searches:  # Once and for all: Ctrl-C only ends that.
         run, _ = _through(job, cleaned, passes, job.limit, keep_kernels=False)
         ending.enter_context(first_interrupt_ignored())
         run, score = _judged(job, run, notes)
@@ -80,16 +81,16 @@ def run_pipeline(
     latency = _latency(job, run, 0.4)
     while (
         searched
-        and run.fallback
         and _slower(latency)
         and _slower(latency := _latency(job, run, 1.5))
+        and (gentler := _gentler(run))
     ):
-        run, score = _judged(job, run.fallback(), notes)
+        run, score = _judged(job, gentler, notes)
         latency = _latency(job, run, 0.4)
     # Without a grid there are no kernels to give up, and training again would gain nothing.
     stages = {step.stage for step in passes}
     redoable = Stage.GRID in stages or stages == {Stage.LOSSLESS, Stage.STRUCTURE}
-    redoable &= not any(step.takes_targets or step.plan for step in passes)  # Chosen already.
+    redoable &= not any(step.searches or step.plan for step in passes)  # Chosen already.
     if redoable and _slower(latency) and _slower(latency := _latency(job, run, 1.5)):
         plain_notes = [
             f"The first result was {latency[1] / latency[0]:.2f}x as slow as the original here, "
@@ -149,10 +150,15 @@ def _through(
 def _judged(job: Job, run: Run, notes: list[str]) -> tuple[Run, Score]:
     """The run or, if the gate refuses that, the first of its fallbacks that passes."""
     score = job.judge.measure(run.lowered, "Judging the result")
-    if job.limit is None or score.drop <= job.limit or run.fallback is None:
+    if job.limit is None or score.drop <= job.limit or not (gentler := _gentler(run)):
         return run, score
     notes.append(_second_try(score))
-    return _judged(job, run.fallback(), notes)
+    return _judged(job, gentler, notes)
+
+
+def _gentler(run: Run) -> Run | None:
+    found = next(run.fallbacks, None)
+    return found and replace(found, fallbacks=run.fallbacks)
 
 
 def _second_try(score: Score) -> str:
@@ -200,15 +206,15 @@ def _after(
         frontier=outcome.frontier,
     )
     steps = run.steps[:1] if outcome.finished else [*run.steps, *outcome.repeating(step)]
-    gentler = outcome.fallback
-    fallback = (lambda: _after(job, run, step, gentler(), seconds, probed)) if gentler else None
+    gentler = filter(None, (make() for make in outcome.fallbacks))
+    fallbacks = (_after(job, run, step, each, seconds, probed) for each in gentler)
     return Run(
         outcome.model,
         lowered,
         multiplies,
         [*run.records, record],
         steps,
-        fallback,
+        fallbacks,
         outcome.finished,
     )
 

@@ -36,7 +36,7 @@ class Auto(Pass):
 
     name = "auto"
     stage = Stage.GRID
-    takes_targets = True
+    searches = True
 
     train: bool | None = Field(
         None, description="Distil between steps. By default if torch and samples allow it."

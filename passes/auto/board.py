@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxshrink.contract import Outcome
+from onnxshrink.contract import Later, Outcome
 from onnxshrink.graph.interface import restore_interface
 from onnxshrink.graph.io import file_size
 from onnxshrink.graph.lowering import lower
@@ -19,8 +18,7 @@ from onnxshrink.job import Job
 from onnxshrink.report.record import Point
 from onnxshrink.runtime import timing
 
-#: Makes a model when it is needed, if it can.
-Later: TypeAlias = Callable[[], Outcome | None]
+from .clock import OutOfTime
 
 logger = logging.getLogger(__name__)
 
@@ -119,23 +117,33 @@ class Board:
     ) -> Outcome:
         """The best model, and the line of those that follow if the gate refuses it.
 
-        That is: earlier leaders, with ``retreats`` ahead of those that are only quantized; then
-        ``spares``; and last the input.
+        That is: earlier leaders, each with its own fallbacks, and with ``retreats`` ahead of those
+        that are only quantized; then ``spares``; and last the input.
         """
 
         def reported(outcome: Outcome) -> Outcome:
             frontier = [replace(p, chosen=source() is outcome) for p, source in self._points]
             said = [*outcome.notes, *notes, *[_AS_GIVEN] * outcome.finished]
-            return replace(outcome, notes=said, frontier=frontier)
+            return replace(outcome, notes=said, frontier=frontier, fallbacks=())
 
-        def first_of(line: Sequence[Outcome | Later]) -> Outcome:
-            if (outcome := line[0]() if callable(line[0]) else line[0]) is None:
-                return first_of(line[1:])
-            rest = partial(first_of, line[1:]) if line[1:] else None
-            return replace(reported(outcome), fallback=rest)
+        def in_time(each: Outcome | Later) -> Outcome | None:
+            try:
+                made = each() if callable(each) else each
+            except OutOfTime:
+                return None
+            return made and reported(made)
+
+        def backwards(outcomes: list[Outcome]) -> list[Outcome | Later]:
+            line: list[Outcome | Later] = []
+            for leader in reversed(outcomes):
+                line += [leader, *leader.fallbacks]
+            return line
 
         given, *found = (entry.outcome for entry in self._leaders)
+        best = reported(self.best.outcome)
         if self._job.settings.targeted or not found:
-            return first_of([self.best.outcome])
+            return best
         plain = next((at for at, each in enumerate(found) if len(each.steps or ()) > 1), len(found))
-        return first_of([*found[plain:][::-1], *retreats, *found[:plain][::-1], *spares, given])
+        line = [*backwards(found[plain:]), *retreats, *backwards(found[:plain]), *spares, given]
+        rest = (each for each in line if each is not self.best.outcome)
+        return replace(best, fallbacks=[partial(in_time, each) for each in rest])

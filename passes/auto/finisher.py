@@ -78,6 +78,8 @@ class Finisher:
                 outcome = quantizer.narrowest(wide, context, guess)
             else:
                 outcome = quantizer.fastest(context, self._quickly)
+                if not draft.steps:  # Only the kernels can be to blame.
+                    outcome.fallbacks = quantizer.slower(outcome)
             entry = self.enter(draft.then(Quant(), outcome))
             if not self._for_size and not keep_kernels:
                 entry = self._without_slow_kernels(draft, entry, quantizer)

@@ -8,14 +8,16 @@ from functools import partial
 
 from onnxshrink.allocator import Plan, climb
 from onnxshrink.context import Context
-from onnxshrink.contract import Outcome
+from onnxshrink.contract import Later, Outcome
+from onnxshrink.graph.layers import find_layers
+from onnxshrink.train.recipe import FEW_SAMPLES
 
 from ..finetune import Finetune
 from ..svd import Svd
 from ..tokens import Tokens
 from . import prices
-from .board import Board, Entry, Later
-from .clock import Clock, OutOfTime
+from .board import Board, Entry
+from .clock import Clock
 from .finisher import Finisher
 from .offers import Offers, Shape
 
@@ -27,18 +29,21 @@ _BOLDEST_STEP = 0.55
 _LEAST_ROOM = 0.15  # Of the budget. With less left, thinning is not tried.
 _TOKEN_SHARE = 0.7
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instead of fewer bits.
-#: The damage of a step ahead of training, in budgets.
-_FIRST_REACH, _LEAST_REACH = 2.0, 0.3
+#: The damage of the first step ahead of training, in budgets, and the effort of that training.
+_TRAINING, _TRAINING_ON_FEW = (2.0, 0.4), (0.6, 1.2)
+_LEAST_REACH = 0.2
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
 _TRIES = 4  # Each costs walks through the model, for a step of a few per cent.
 _RETREATS = (0.6, 0.25)  # Shares of the damage.
-_TRAINING_EFFORT = 0.4
 
 
 class Search(Finisher):
     def __init__(self, context: Context, board: Board, clock: Clock, trains: bool) -> None:
         super().__init__(context, board, clock)
         self.trains, self.retreats = trains, list[Later]()
+        weights = sum(layer.layout.size for layer in find_layers(board.start.model))
+        few = weights > FEW_SAMPLES * len(context.job.fit or ())
+        self._first_reach, self._effort = _TRAINING_ON_FEW if few else _TRAINING
 
     def spend_budget(self) -> None:
         draft, context = self.board.start, self.context
@@ -100,7 +105,7 @@ class Search(Finisher):
             return 0, 0
         damage, drop = self.probe(offers)
         in_shapes = damage / max(self._spent(drop), 0.1)
-        widths, reach = quantizer.widths, 2.0 if self.trains else 1.0
+        widths, reach = quantizer.widths, 1 + self.trains * self._first_reach / 2
 
         def size(share: float) -> float:
             thinned = shapes.costs[shapes.rung_damaging(share * in_shapes * reach)]
@@ -139,8 +144,6 @@ class Search(Finisher):
         whole, self.context = self.context, self.context.share(share if self._for_size else 1)
         try:
             return self.finish(offers.build(offers.ladder.plan(rung))).outcome
-        except OutOfTime:
-            return None
         finally:
             self.context = whole
 
@@ -152,7 +155,7 @@ class Search(Finisher):
 
         ``done`` is the rung of ``offers`` that is on the board.
         """
-        reach = _FIRST_REACH
+        reach = self._first_reach
         while reach >= _LEAST_REACH and not self._hurried():
             ladder = offers.ladder
             floor = ladder.rung_costing(_BOLDEST_STEP * ladder.costs[done]) or ladder.top
@@ -177,7 +180,7 @@ class Search(Finisher):
 
     def train(self, draft: Outcome) -> Outcome:
         seconds = max(0.7 * (self.clock.left() - 1.5 * self._finish_seconds), 1e-3)
-        outcome = Finetune(time=seconds).train(draft.model, self.context, _TRAINING_EFFORT)
+        outcome = Finetune(time=seconds).train(draft.model, self.context, self._effort)
         if not outcome.changed:
             return draft
         return draft.then(Finetune(epochs=outcome.epochs), replace(outcome, changed={}, notes=[]))

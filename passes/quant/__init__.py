@@ -91,6 +91,8 @@ class Quant(Pass):
             context.wary = True
             wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE))
             outcome = quantizer.narrowest(wide, context)
+            if outcome is not wide:
+                outcome.fallbacks = [*outcome.fallbacks, lambda: wide]
         else:
             outcome = quantizer.fastest(context)
         if narrow and not quantizer.survey.packs:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,7 @@ import onnx_ir as ir
 
 from onnxshrink.allocator import Ladder, Plan
 from onnxshrink.context import Context
-from onnxshrink.contract import Outcome
+from onnxshrink.contract import Later, Outcome
 
 from .build import Builder
 from .ladders import Ladders
@@ -86,16 +85,21 @@ class Quantizer:
             used = context.used(model, narrow.model) - context.used(model, wide.model)
             damage = ladder.damage(parsed(narrow.plan))
             self.damage_in_budget = damage / max(used, 0.02)
-            narrow.fallback = partial(self._wider, wide, damage, _RETREATS)
+            # If the judge refuses a result, bits come back first: the kernels may be blameless.
+            narrow.fallbacks = self._retreats(lambda: ladder, narrow)
         return narrow
 
-    def _wider(self, wide: Outcome, damage: float, shares: tuple[float, ...]) -> Outcome:
-        """If the judge refuses a result, bits come back first: the kernels may be blameless."""
-        ladder = self.ladder_of_widths(wide)
-        if not shares or not (rung := ladder.rung_damaging(shares[0] * damage)):
-            return wide
-        fallback = partial(self._wider, wide, damage, shares[1:])
-        return replace(self.build(ladder.plan(rung)), fallback=fallback)
+    def slower(self, outcome: Outcome) -> list[Later]:
+        """A result of :meth:`fastest` with its most harmful integer kernels given up."""
+        return self._retreats(self._ladders.kernels, outcome)
+
+    def _retreats(self, make: Callable[[], Ladder[Treatment]], outcome: Outcome) -> list[Later]:
+        def retreat(share: float) -> Outcome | None:
+            ladder, plan = make(), parsed(outcome.plan)
+            rung = ladder.rung_damaging(share * ladder.damage(plan))
+            return self.build(ladder.plan(rung)) if rung and ladder.plan(rung) != plan else None
+
+        return [partial(retreat, share) for share in _RETREATS]
 
 
 def parsed(plan: dict[str, int | str] | None) -> Plan[Treatment]:
