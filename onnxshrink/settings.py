@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -64,7 +63,7 @@ class Settings(BaseModel):
 
     max_drop: NonNegativeFloat | Literal["off"] | None
     goal: Literal["speed", "size"] = "speed"
-    time_limit: Duration = math.inf
+    time_limit: Duration = 3600.0
     input_shapes: dict[str, tuple[NonNegativeInt, ...]] = {}
     exclude: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     portable: bool = False
