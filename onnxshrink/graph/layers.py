@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -149,6 +149,17 @@ def by_weight(layers: Iterable[Layer]) -> list[list[Layer]]:
     for layer in layers:
         readers[layer.weight].append(layer)
     return list(readers.values())
+
+
+def read_otherwise(readers: Sequence[Layer]) -> bool:
+    """Whether anything but these layers needs the weight that they read."""
+    own, values = {(layer.node, layer.slot) for layer in readers}, [readers[0].weight]
+    for value in values:
+        others = [node for node, slot in value.uses() if (node, slot) not in own]
+        if value.is_graph_output() or not all(is_op(node, "Transpose", "Cast") for node in others):
+            return True
+        values += [node.outputs[0] for node in others]
+    return False
 
 
 def sift(

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, is_constant
-from onnxshrink.graph.layers import Kind, Layer, sift
+from onnxshrink.graph.layers import Kind, Layer, read_otherwise, sift
 from onnxshrink.graph.recurrent import GATES, affine, is_recurrent
 from onnxshrink.runtime.walk import MAX_FAN_IN, Walk, can_fit
 from onnxshrink.solve.circulant import BlockCirculant, find_exact, nearest, nearest_in_output
@@ -52,7 +52,7 @@ def _refusal(readers: list[Layer]) -> str | None:
             return "not pointwise"
         if layer.kind is Kind.OTHER and not is_recurrent(layer):
             return "of a kind that has no circulant form"
-    if len(readers) == 1 and first.shared:
+    if read_otherwise(readers):
         return "weight also read by something that is no layer"
     return None if np.isfinite(content(first.weight)).all() else "weight not finite"
 

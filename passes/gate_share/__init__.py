@@ -13,7 +13,7 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, remove_unused
-from onnxshrink.graph.layers import Layer, by_weight, sift
+from onnxshrink.graph.layers import Layer, by_weight, read_otherwise, sift
 from onnxshrink.graph.recurrent import gates_of, is_recurrent, mixed_readers
 from onnxshrink.runtime.walk import Walk, can_fit
 
@@ -85,7 +85,7 @@ class GateShare(Pass):
         """Why the weight that these layers read stays as it is."""
         if not any(map(is_recurrent, readers)):
             return "no recurrent layer"
-        if mixed_readers(readers) or (len(readers) == 1 and readers[0].shared):
+        if mixed_readers(readers) or read_otherwise(readers):
             return "weight also read in another way"
         lead = gates_of(readers[0])
         if lead.gates == 1:

@@ -12,7 +12,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
-from onnxshrink.graph.layers import Kind, Layer, sift
+from onnxshrink.graph.layers import Kind, Layer, read_otherwise, sift
 from onnxshrink.graph.recurrent import Gates, affine, is_recurrent, mixed_readers
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.factor import energies, factor
@@ -34,7 +34,7 @@ def _refusal(readers: list[Layer]) -> str | None:
         return "of a kind that has no split"
     if any(layer.layout.groups > 1 for layer in readers):
         return "grouped or depthwise"
-    if len(readers) == 1 and first.shared:
+    if read_otherwise(readers):
         return "weight also read by something that is no layer"
     reshaped = any(layer.kind is Kind.CONV and layer.layout != first.layout for layer in readers)
     if reshaped or mixed_readers(readers):

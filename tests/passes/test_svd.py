@@ -4,6 +4,7 @@ import pytest
 import onnxshrink
 from tests.cases import CASES, SAMPLES, Builder
 from tests.helpers import error, matrices, op_types, run, shrink
+from tests.stacks import parsed
 
 
 def dense(weight, x=None):
@@ -102,3 +103,14 @@ def test_readers_of_one_weight_share_its_factors(name):
     result = shrink(model, "svd:rank=32", feeds).model
     assert len(matrices(result)) == 2 * len(matrices(model))
     np.testing.assert_allclose(*(run(m, feeds)[0] for m in (model, result)), atol=0.3)
+
+
+@pytest.mark.parametrize("passes", ["svd:rank=8", "circulant:form=dense"])
+@pytest.mark.parametrize("layers", ["y = MatMul(x, w)", "h = MatMul(x, w)  y = MatMul(h, w)"])
+def test_a_weight_that_is_also_needed_whole_stays(layers, passes):
+    body = f"{layers}  mean = ReduceMean<keepdims=0>(x)  z = Mul(w, mean)"
+    weights = {"w": np.random.default_rng(0).standard_normal((64, 64), np.float32)}
+    model = parsed("(float[n,64] x) => (float[n,64] y, float[64,64] z)", body, weights)
+    result = shrink(model, passes)
+    np.testing.assert_array_equal(matrices(result.model), [weights["w"]])
+    assert all("no layer" in why for why in result.report.passes[1].untouched.values())
