@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -185,6 +186,22 @@ def test_names_stay_text(call, tmp_path):
     assert code == 0
     assert "in put:0 [red] [3, 128]" in out
     assert "&lt;script&gt;\\x1b[2J[/bold]" in page and "<script>" not in page
+
+
+def test_output_survives_an_encoding_that_lacks_its_characters(call, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert call("optimize", "in.onnx", "模型.onnx", "--passes", "clean")[0] == 0
+    assert rb"Wrote \u6a21\u578b.onnx" in stream.buffer.getvalue()
+
+
+def test_a_score_may_import_its_neighbour_when_it_is_called(call, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/beside_score.py").write_text("VALUE = 0.625")
+    (tmp_path / "own/s.py").write_text("def f(*_):\n from beside_score import VALUE\n return VALUE")
+    options = "--data", "data.npz", "--metric", "own/s.py:f", "--json"
+    quality = json.loads(call("compare", "in.onnx", "in.onnx", *options)[1])["quality"]
+    assert (quality["metric"], quality["after"]) == ("f", 0.625)
+    assert str(tmp_path / "own") not in sys.path
 
 
 def test_passes_lists_passes_and_options(call):

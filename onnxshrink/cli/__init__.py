@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import signal
 import sys
 
@@ -36,6 +37,8 @@ app.command("passes")(list_passes)
 def main() -> None:
     # Like Ctrl-C, a polite kill unwinds, so that no scratch file stays behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe's encoding may not hold every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="onnxshrink")
     except (InputError, MemoryError) as error:

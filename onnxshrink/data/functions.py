@@ -22,22 +22,31 @@ def split_function(spec: str | Path) -> tuple[Path, str] | None:
 
 
 @contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+@contextmanager
 def user_function(
     file: Path, name: str, contract: str, fault: type[InputError]
 ) -> Iterator[Callable[..., Any]]:
-    """While this lasts the file can import its neighbours, and its errors become ``fault``.
+    """While this lasts, errors become ``fault``. ``contract`` says what the function must do.
 
-    ``contract`` says what the function must do.
+    The file can import its neighbours meanwhile, and in any later call.
     """
     if not os.path.isfile(file):
         raise fault(f"The file {file} does not exist. Check the path.")
     folder = str(file.resolve().parent)
-    sys.path.insert(0, folder)
     try:
-        function = runpy.run_path(str(file)).get(name)
-        if not callable(function):
-            raise fault(f"{file} has no function {name!r}. Define it, to {contract}.")
-        yield function
+        with _importing_from(folder):
+            function = runpy.run_path(str(file)).get(name)
+            if not callable(function):
+                raise fault(f"{file} has no function {name!r}. Define it, to {contract}.")
+            yield _importing_from(folder)(function)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -45,5 +54,3 @@ def user_function(
         lines = [frame.lineno for frame in frames if frame.filename == str(file)]
         where = f" in line {lines[-1]}" if lines else ""
         raise fault(f"{file}:{name} failed{where}: {error!r}. It must {contract}.") from error
-    finally:
-        sys.path.remove(folder)
