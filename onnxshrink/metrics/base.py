@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Batch
 
 _JACKKNIFE_PARTS = 16
+_CONFIDENCE = 0.95
 
 
 class Pair(NamedTuple):
@@ -78,6 +80,17 @@ class Metric(ABC):
     def judge(self, pairs: Iterable[Pair]) -> Score: ...
 
 
+def guided(score: Score, samples: int) -> Score:
+    """With a guide that allows for how little a few samples tell of their own spread.
+
+    The standard error is taken at its upper confidence bound. A handful of samples that lacks the
+    rare bad one shows both too low a drop and too small a spread.
+    """
+    freedom = max(samples - 1, 2)  # With one degree of freedom the bound would bar everything.
+    factor = math.sqrt(freedom / special.chdtri(freedom, _CONFIDENCE))
+    return replace(score, guide=score.drop + factor * score.uncertainty)
+
+
 def standard_error(values: Array) -> float:
     """Of the mean."""
     return float(values.std(ddof=1) / math.sqrt(len(values))) if len(values) > 1 else 0.0
@@ -90,3 +103,11 @@ def jackknife(count: int, statistic: Callable[[Sequence[int]], float]) -> float:
         return 0.0
     values = [statistic([i for i in range(count) if i % parts != part]) for part in range(parts)]
     return float(np.std(values) * math.sqrt(parts - 1)) if np.isfinite(values).all() else 0.0
+
+
+def jackknifed_samples(rows: Sequence[int]) -> int:
+    """How many samples stand behind a jackknife over batches of these sizes.
+
+    Batches are few only if the samples are, or if each is one feed whose rows belong together.
+    """
+    return len(rows) if len(rows) < _JACKKNIFE_PARTS else max(sum(rows), len(rows))

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxshrink.arrays import Array
 from onnxshrink.errors import UsageError
-from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, standard_error
+from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, guided, standard_error
 
 
 class Cosine(Metric):
@@ -32,7 +32,8 @@ class Cosine(Metric):
         if not np.isfinite(worst).all():
             return BROKEN
         mean = float(worst.mean())
-        return Score(100 * (1 - mean), 100 * standard_error(worst), before=1.0, after=mean)
+        score = Score(100 * (1 - mean), 100 * standard_error(worst), before=1.0, after=mean)
+        return guided(score, len(worst))
 
 
 def _embed(output: Array, mask: Array | None) -> Array:

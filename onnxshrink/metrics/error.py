@@ -15,7 +15,15 @@ import numpy as np
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.padding import without_padding
-from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
+from onnxshrink.metrics.base import (
+    BROKEN,
+    Metric,
+    Pair,
+    Score,
+    guided,
+    jackknife,
+    jackknifed_samples,
+)
 
 _GAP = 6.0  # Columns are judged apart where their sizes jump by this factor.
 _DENSE = 0.25  # A column that is zero more often says too little about its size.
@@ -32,14 +40,15 @@ class Error(Metric):
 
     def judge(self, pairs: Iterable[Pair]) -> Score:
         outputs: defaultdict[str, _Output] = defaultdict(_Output)
-        count = 0
-        for count, pair in enumerate(pairs, 1):
-            mask = pair.batch.mask
-            for name, expected, actual in pair.tensors():
+        sizes: list[int] = []
+        for index, pair in enumerate(pairs):
+            mask, tensors = pair.batch.mask, list(pair.tensors())
+            sizes.append(min((len(np.atleast_1d(each)) for _, each, _ in tensors), default=1))
+            for name, expected, actual in tensors:
                 if expected.shape != actual.shape:
                     return BROKEN
                 expected, actual = without_padding(expected, mask), without_padding(actual, mask)
-                if not outputs[name].add((count - 1) % _PARTS, expected, actual):
+                if not outputs[name].add(index % _PARTS, expected, actual):
                     return BROKEN
         groups = [group for output in outputs.values() for group in output.groups()]
 
@@ -48,7 +57,8 @@ class Error(Metric):
             counts = (output.changes[list(parts)].sum(axis=0) for output in outputs.values())
             return max([0.0, *errors, *(100 * float(new / max(total, 1)) for new, total in counts)])
 
-        return Score(worst(range(_PARTS)), jackknife(min(count, _PARTS), worst))
+        score = Score(worst(range(_PARTS)), jackknife(min(len(sizes), _PARTS), worst))
+        return guided(score, jackknifed_samples(sizes))
 
 
 def _filled(expected: Array, actual: Array) -> Array:
@@ -114,6 +124,7 @@ class _Output:
             )
             order = np.flatnonzero(dense)[np.argsort(size[dense])]
             cuts = np.flatnonzero(size[order][1:] > _GAP * size[order][:-1]) + 1
-            sets = np.split(order, cuts) if len(cuts) else [np.arange(len(size))]
+            sets: Sequence[Array | slice]
+            sets = np.split(order, cuts) if len(cuts) else [slice(None)]
             groups += [sums[:, :, columns].sum(axis=2) for columns in sets]
         return groups

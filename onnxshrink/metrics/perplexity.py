@@ -12,7 +12,15 @@ from scipy import special
 from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Batch
 from onnxshrink.errors import DataError
-from onnxshrink.metrics.base import BROKEN, Metric, Pair, Score, jackknife
+from onnxshrink.metrics.base import (
+    BROKEN,
+    Metric,
+    Pair,
+    Score,
+    guided,
+    jackknife,
+    jackknifed_samples,
+)
 from onnxshrink.metrics.classes import IGNORED, as_logits, class_labels
 
 
@@ -24,13 +32,14 @@ class Perplexity(Metric):
     default_limit = 3.0
 
     def judge(self, pairs: Iterable[Pair]) -> Score:
-        rows = []
+        rows, sizes = [], []
         for batch, expected, actual in pairs:
             both = as_logits(expected[self.output], actual[self.output])
             targets = _next_tokens(batch, both[0].shape)
             counted = targets != IGNORED
             losses = [_loss(logits[:, :-1][counted], targets[counted]) for logits in both]
             rows.append((*losses, counted.sum()))
+            sizes.append(len(targets))
         sums = np.array(rows)
         if not sums[:, 2].any():
             raise DataError("Perplexity needs samples of at least two tokens. Give longer ones.")
@@ -45,7 +54,8 @@ class Perplexity(Metric):
             (sums[:, :2].sum(axis=0) / sums[:, 2].sum()).clip(None, 100)
         ).tolist()
         drop = increase(range(len(sums)))
-        return Score(drop, jackknife(len(sums), increase), before=before, after=after)
+        score = Score(drop, jackknife(len(sums), increase), before=before, after=after)
+        return guided(score, jackknifed_samples(sizes))
 
 
 def _next_tokens(batch: Batch, shape: tuple[int, ...]) -> Array:

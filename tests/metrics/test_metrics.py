@@ -121,3 +121,32 @@ def test_wrong_labels_do_not_blind_top1(favourite):
         for labels in (np.roll(old.argmax(axis=1), 1) if favourite else old.argmin(axis=1), None)
     )
     assert wrong.drop >= none.drop > 5
+
+
+def one_at_a_time(metric, old, new, **feed):
+    return metric.judge(
+        Pair(Batch({k: v[[i]] for k, v in feed.items()}), {"y": old[[i]]}, {"y": new[[i]]})
+        for i in range(len(old))
+    )
+
+
+@pytest.mark.parametrize("metric", [Error(), Cosine(), Perplexity("y")])
+def test_the_allowance_is_wide_on_few_samples_and_one_standard_error_on_many(metric):
+    old, noise = rng.standard_normal((2, 3200, 4, 6))
+    new, ids = old + 0.1 * noise, rng.integers(6, size=(3200, 4))
+    few = one_at_a_time(metric, old[:5], new[:5], input_ids=ids)
+    many = metric.judge(
+        Pair(Batch({"input_ids": ids[p]}), {"y": old[p]}, {"y": new[p]})
+        for p in np.arange(3200).reshape(16, -1)
+    )
+    # Tables give 0.711 as the 5% point of chi-squared with four degrees of freedom.
+    assert few.cautious - few.drop == pytest.approx((4 / 0.711) ** 0.5 * few.uncertainty, rel=1e-3)
+    assert many.cautious - many.drop == pytest.approx(many.uncertainty, rel=0.03)
+
+
+def test_five_skewed_samples_seldom_promise_too_little():
+    rng, old = np.random.default_rng(0), np.tile([1.0, -1.0], (5, 1))
+    sizes = 0.01 * rng.lognormal(-(0.35**2), 0.35, (400, 5, 1))  # Their RMS is 1%.
+    scores = [one_at_a_time(Error(), old, old + size) for size in sizes]
+    assert np.mean([score.drop + score.uncertainty < 1 for score in scores]) > 0.25
+    assert np.mean([score.cautious < 1 for score in scores]) < 0.15
