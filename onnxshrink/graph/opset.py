@@ -41,7 +41,7 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     hollow = model.clone()
     for node in hollow.graph:
         # Where it does not know the rank, the converter wraps a Softmax in reshapes.
-        if is_op(node, "Softmax", "LogSoftmax") and 11 <= opset(model) < 13:
+        if is_op(node, "Softmax", "LogSoftmax") and opset(model) < 13 <= version:
             rank = len(shapes.get(name_of(node.outputs[0]), ()))
             if node.attributes.get_int("axis", 1) == rank - 1:
                 node.attributes["axis"] = ir.AttrInt64("axis", -1)
