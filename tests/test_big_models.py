@@ -1,9 +1,11 @@
 """External data, and what big models do differently. Here a few kilobytes count as big."""
 
+import gc
 import mmap
 import os
 import subprocess
 import sys
+import tracemalloc
 import weakref
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import pytest
 
 import onnxshrink
 from benchmarks.scale import write_stack
-from onnxshrink.graph import io, paging
+from onnxshrink.graph import io, paging, slices
 from onnxshrink.graph.tensors import tensors
 from onnxshrink.runtime.session import Session
 from tests.cases import CASES
@@ -46,6 +48,9 @@ def contents(folder):
 def big(monkeypatch):
     monkeypatch.setattr(paging, "BIG", 1000)
     monkeypatch.setattr(paging, "LARGE", 2048)
+    gc.freeze()  # Each big session collects garbage, which need not go through all modules.
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -68,6 +73,70 @@ def test_a_big_model_gives_the_same_file_and_figures(name, passes, tmp_path, req
     assert result.report.integer_layers == usual.report.integer_layers
     assert result.report.after.memory_bytes == usual.report.after.memory_bytes
     assert result.report.quality.drop == pytest.approx(usual.report.quality.drop, abs=1e-3)
+
+
+def with_words(path, ends, words=300):
+    """A model that is mostly one weight, and its samples."""
+    write_stack(path, 1, 64, words=words, ends=ends)
+    rng = np.random.default_rng(0)
+    ids = rng.integers(words, size=(64, 4))
+    return {"x": rng.standard_normal((64, 4, 64), np.float32) if ends == "head" else ids}
+
+
+@pytest.mark.parametrize(
+    ("ends", "options"),
+    [
+        ("table", "mode=weight-only"),
+        ("table", "bits=4:block=16:weights=asymmetric"),
+        ("table", "mode=float16"),
+        ("tied", "bits=3"),
+        ("tied", "mode=dynamic:granularity=tensor"),
+        ("head", "mode=static:rounding=nearest"),
+    ],
+)
+def test_slices_give_the_weights_that_the_whole_does(ends, options, tmp_path, request, monkeypatch):
+    feeds = with_words(path := tmp_path / "in.onnx", ends, 299)
+    usual = shrink(path, f"quant:{options}", feeds)
+    request.getfixturevalue("big")
+    monkeypatch.setattr(slices, "ENTRIES", 4 * 64 * 64)
+    result = shrink(path, f"quant:{options}", feeds)
+    assert error(usual.model, result.model, feeds) < 0.02 * error(path, usual.model, feeds)
+    assert result.report.quality.drop == pytest.approx(usual.report.quality.drop, rel=0.01)
+
+
+def test_a_head_too_large_to_refit_is_still_rounded_for_its_inputs(big, tmp_path, monkeypatch):
+    monkeypatch.setattr(slices, "ENTRIES", 4 * 64 * 64)
+    x = with_words(path := tmp_path / "in.onnx", "head", 1000)["x"]
+    feeds = {"x": x[..., :8].repeat(8, axis=-1)}
+    fed_back, nearest = (
+        error(path, shrink(path, f"quant:bits=4:rounding={how}", feeds).model, feeds)
+        for how in ("feedback", "nearest")
+    )
+    assert fed_back < 0.7 * nearest
+
+
+@pytest.mark.parametrize("options", ["mode=weight-only", "mode=float16", "bits=4"])
+def test_a_large_table_is_held_once(options, big, tmp_path, monkeypatch):
+    monkeypatch.setattr(slices, "ENTRIES", 1 << 16)
+    with_words(path := tmp_path / "in.onnx", "table", 100)
+    shrink(path, f"quant:{options}")  # Imports all that is needed.
+    with_words(path, "table", 60_000)
+    tracemalloc.start()
+    try:
+        shrink(path, f"quant:{options}")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * path.stat().st_size
+
+
+def test_a_big_file_with_a_short_weight_is_refused(big, tmp_path):
+    with_words(path := tmp_path / "in.onnx", "table")
+    model = onnx.load(path)
+    model.graph.initializer[0].raw_data = model.graph.initializer[0].raw_data[:-4]
+    onnx.save(model, path)
+    with pytest.raises(onnxshrink.ModelError, match="not what it stores"):
+        shrink(path, "clean")
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -74,9 +74,14 @@ def _read(path: Path) -> ir.Model:
 def _parse(stream: BinaryIO, path: Path, weights: dict[str, ir.TensorProtocol]) -> onnx.ModelProto:
     """The large weights of a big file go to ``weights``, and are empty in the proto."""
 
-    def keep(tensor: onnx.TensorProto) -> None:
-        limits.check_stored(tensor, str(path))
-        weights[tensor.name] = paging.paged(ir.serde.deserialize_tensor(tensor))
+    def keep(tensor: onnx.TensorProto, raw: bytes | None) -> None:
+        limits.check_stored(tensor, str(path), raw)
+        weight = ir.serde.deserialize_tensor(tensor)
+        if raw is not None:
+            shape = ir.Shape(tensor.dims, frozen=True)
+            weight = paging.viewed(np.frombuffer(raw, np.uint8), weight.dtype, shape)
+            weight.name = tensor.name
+        weights[tensor.name] = paging.paged(weight)
 
     if (size := path.stat().st_size) > paging.BIG:
         return wire.read_hollow(stream, size, keep)

@@ -68,19 +68,23 @@ def _check_declared(name: str, sizes: Sequence[int], label: str) -> None:
         )
 
 
-def check_stored(tensor: onnx.TensorProto, label: str) -> None:
-    """A tensor must hold what its shape declares. External data is checked as it is read."""
+def check_stored(tensor: onnx.TensorProto, label: str, raw: bytes | None = None) -> None:
+    """A tensor must hold what its shape declares. External data is checked as it is read.
+
+    ``raw`` is its raw data, if that was read apart.
+    """
     count = math.prod(tensor.dims)
     if min(tensor.dims, default=0) < 0 or tensor.data_type not in list(ir.DataType):
         whole = False
     elif tensor.data_type == onnx.TensorProto.UNDEFINED:
         whole = not tensor.ByteSize()  # The absent indices of an empty sparse tensor.
     elif tensor.data_type == onnx.TensorProto.STRING:
-        whole = len(tensor.string_data) == count and not tensor.data_location
+        whole = len(tensor.string_data) == count and not (tensor.data_location or raw)
     elif tensor.data_location == onnx.TensorProto.EXTERNAL:
         whole = True
     elif tensor.HasField("raw_data"):
-        whole = len(tensor.raw_data) == -(-count * ir.DataType(tensor.data_type).bitwidth // 8)
+        bits = count * ir.DataType(tensor.data_type).bitwidth
+        whole = len(raw or tensor.raw_data) == -(-bits // 8)
     else:
         dtype = ir.DataType(tensor.data_type)
         entries = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype)))

@@ -19,7 +19,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.edit import Editor, ints
 from onnxshrink.graph.opset import opset
 from onnxshrink.solve.grids import IntGrid
 
@@ -28,11 +28,13 @@ OPSET = 16
 _NODE_BYTES = 1000  # About what the operators for one tensor add to a file.
 #: onnxruntime folds no tensor above 1 GiB, and unpacking takes four bytes for each entry.
 _MOST_ENTRIES = 2**28 - 8
+_COUNTED = 1 << 22  # Codes at a time, since NumPy widens them to eight bytes each.
 
 
 def _ranked(codes: Array) -> tuple[Array, Array, int, int]:
     """Byte values from most to least frequent, each one's rank, the best low bits, all bits."""
-    counts = np.bincount(codes.view(np.uint8).ravel(), minlength=256)
+    parts = np.array_split(codes.view(np.uint8).ravel(), 1 + codes.size // _COUNTED)
+    counts = np.sum([np.bincount(part, minlength=256) for part in parts], axis=0)
     order = np.argsort(-counts, kind="stable")
     sizes = [int(counts[order] @ ((np.arange(256) >> low) + 1 + low)) for low in range(7)]
     table = order[: np.count_nonzero(counts)].astype(np.uint8).view(codes.dtype)
@@ -88,8 +90,10 @@ class Packer:
             places = self._rice(ranks[codes.view(np.uint8).ravel()], low)
             table = np.roll(np.pad(table, (0, min(1 << low, 256 - len(table)))), 1 << low)
         else:
-            places = self._fields(np.searchsorted(table, codes.ravel()).astype(np.uint8), grid.bits)
-        places = self.op("Reshape", places, np.array(codes.shape, np.int64))
+            ranks = np.zeros(256**codes.itemsize, np.uint8)  # Negative codes count from its end.
+            ranks[table] = np.arange(len(table))
+            places = self._fields(ranks[codes.ravel()], grid.bits)
+        places = self.op("Reshape", places, ints(*codes.shape))
         return self.op("Gather", table, self.op("Cast", places, to=ir.DataType.INT32))
 
     def _rice(self, ranks: Array, low: int) -> ir.Value:
@@ -100,7 +104,7 @@ class Packer:
         bits = self.op("Cast", self._field(string, 1), to=ir.DataType.INT32)
         owners = self.op("CumSum", bits, np.array(0, np.int64), exclusive=1)
         zeros, ones = (
-            self.op("Expand", np.array(fill, np.uint8), _ints(len(like)))
+            self.op("Expand", np.array(fill, np.uint8), ints(len(like)))
             for fill, like in enumerate((ranks, string))
         )
         lengths = self.op("ScatterElements", zeros, owners, ones, reduction="add")
@@ -125,11 +129,7 @@ class Packer:
         value = self.plain(np.bitwise_or.reduce(parts << shifts[::-1]))
         value = self.op("BitShift", value, shifts, direction="LEFT")
         value = self.op("BitShift", value, np.array(8 - width, np.uint8), direction="RIGHT")
-        value = self.op("Reshape", value, _ints(-1))
+        value = self.op("Reshape", value, ints(-1))
         if parts.size > len(numbers):
-            value = self.op("Slice", value, _ints(0), _ints(len(numbers)))
+            value = self.op("Slice", value, ints(0), ints(len(numbers)))
         return value
-
-
-def _ints(number: int) -> Array:
-    return np.array([number], np.int64)

@@ -15,6 +15,8 @@ from contextlib import suppress
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.arrays import Array
+
 #: A model with more bytes of weights than this is big, and so is all that is made from it.
 BIG = 500_000_000
 #: Smaller tensors always stay in memory.
@@ -31,6 +33,13 @@ def is_marked(graph: ir.Graph | None) -> bool:
     return graph is not None and bool(graph.meta.get("big"))
 
 
+def viewed(content: Array, dtype: ir.DataType, shape: ir.Shape) -> ir.TensorProtocol:
+    """The tensor of which these are the raw bytes, without a copy."""
+    if dtype.bitwidth < 8:
+        return ir.PackedTensor(content, dtype, shape=shape)
+    return ir.Tensor(content.view(dtype.numpy()).reshape(shape.numpy()), dtype)
+
+
 def mapped(
     pages: mmap.mmap, offset: int, like: ir.TensorProtocol, owner: object = None
 ) -> ir.TensorProtocol:
@@ -43,9 +52,7 @@ def mapped(
             # The system keeps the pages in its cache, from where they come back at little cost.
             lead = offset % mmap.PAGESIZE
             weakref.finalize(content, pages.madvise, mmap.MADV_DONTNEED, offset - lead, lead + size)
-        if dtype.bitwidth < 8:
-            return ir.PackedTensor(content, dtype, shape=shape)
-        return ir.Tensor(content.view(dtype.numpy()).reshape(shape.numpy()), dtype)
+        return viewed(content, dtype, shape)
 
     return ir.LazyTensor(view, dtype, shape, name=like.name)
 

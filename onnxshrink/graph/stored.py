@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.graph import fake
-from onnxshrink.graph.edit import Editor, content, name_of
+from onnxshrink.graph import fake, slices
+from onnxshrink.graph.edit import Editor, name_of
 from onnxshrink.graph.packing import Packer
 from onnxshrink.solve.grids import whole_blocks
 
@@ -26,9 +27,16 @@ class Stored:
         assert weight.graph is not None
         self.editor, self._graph, self._name = editor, weight.graph, name_of(weight)
         self.grid, self.layout, self._packed = gridded.grid, gridded.layout, packed
-        #: The codes, as ``(groups, inputs, outputs)``.
-        self.matrix = self.grid.encode(self.layout.to_matrix(content(weight)).astype(np.float32))
         self._values: dict[str, ir.Value] = {}
+        self._tensor = slices.map_channels(weight, self.layout, self._encode, self.grid.zero.dtype)
+
+    def _encode(self, matrix: Array, channels: slice) -> Array:
+        return slices.grid_for(self.grid, channels).encode(matrix)
+
+    @cached_property
+    def matrix(self) -> Array:
+        """The codes, as ``(groups, inputs, outputs)``."""
+        return self.layout.to_matrix(self._tensor)
 
     def once(self, suffix: str, make: Callable[[Packer], ir.Value]) -> ir.Value:
         if suffix not in self._values:
@@ -50,7 +58,7 @@ class Stored:
 
     @property
     def codes(self) -> ir.Value:
-        return self.once("_q", lambda p: self.pack(p, self.layout.to_tensor(self.matrix)))
+        return self.once("_q", lambda p: self.pack(p, self._tensor))
 
     @property
     def scale(self) -> ir.Value:

@@ -7,7 +7,7 @@ the two outer messages, the model and its graph, are taken apart and put togethe
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, TypeAlias
 
 import onnx
@@ -69,30 +69,43 @@ def _rewritten(
 
 
 def _with_initializers(
-    stream: BinaryIO, size: int, change: Callable[[onnx.TensorProto], list[Piece]]
+    stream: BinaryIO, size: int, change: Callable[[int], list[Piece]]
 ) -> list[Piece]:
-    def initializer(length: int) -> list[Piece]:
-        return change(onnx.TensorProto.FromString(stream.read(length)))
-
     def graph(length: int) -> list[Piece]:
-        return list(_rewritten(stream, length, _INITIALIZER, initializer))
+        return list(_rewritten(stream, length, _INITIALIZER, change))
 
     return list(_rewritten(stream, size, _GRAPH, graph))
 
 
-def read_hollow(
-    stream: BinaryIO, size: int, keep: Callable[[onnx.TensorProto], None]
-) -> onnx.ModelProto:
-    """The model with its large weights emptied, each of which ``keep`` is given first."""
+def _joined(pieces: Iterable[Piece]) -> bytes:
+    return b"".join(piece for piece in pieces if isinstance(piece, bytes))
 
-    def empty(tensor: onnx.TensorProto) -> list[Piece]:
-        if len(tensor.raw_data) >= LARGE or 4 * len(tensor.float_data) >= LARGE:
-            keep(tensor)
+
+def read_hollow(
+    stream: BinaryIO, size: int, keep: Callable[[onnx.TensorProto, bytes | None], None]
+) -> onnx.ModelProto:
+    """The model with its large weights emptied, each of which ``keep`` is given first.
+
+    Raw data comes beside its tensor, since protobuf would copy it twice.
+    """
+
+    def empty(length: int) -> list[Piece]:
+        raw = b""
+
+        def set_aside(length: int) -> list[Piece]:
+            nonlocal raw
+            raw = stream.read(length)
+            return [raw] if length < LARGE else []
+
+        fields = _rewritten(stream, length, _RAW_DATA, set_aside)
+        tensor = onnx.TensorProto.FromString(_joined(fields))
+        large = len(raw) >= LARGE or 4 * len(tensor.float_data) >= LARGE
+        if large and not tensor.data_location:
+            keep(tensor, raw or None)
             tensor = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0])
         return [tensor.SerializeToString()]
 
-    pieces = _with_initializers(stream, size, empty)
-    return onnx.ModelProto.FromString(b"".join(p for p in pieces if isinstance(p, bytes)))
+    return onnx.ModelProto.FromString(_joined(_with_initializers(stream, size, empty)))
 
 
 def pieces_of(model: ir.Model) -> list[Piece]:
@@ -106,8 +119,10 @@ def pieces_of(model: ir.Model) -> list[Piece]:
                 value.const_value = ir.serde.deserialize_tensor(empty)
         frame = serialize(model).SerializeToString()
 
-    def fill(tensor: onnx.TensorProto) -> list[Piece]:
+    def fill(length: int) -> list[Piece]:
+        tensor = onnx.TensorProto.FromString(stream.read(length))
         content = _field(_RAW_DATA, [weights[tensor.name]]) if tensor.name in weights else []
         return [tensor.SerializeToString(), *content]
 
-    return _with_initializers(io.BytesIO(frame), len(frame), fill)
+    stream = io.BytesIO(frame)
+    return _with_initializers(stream, len(frame), fill)

@@ -19,9 +19,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.arrays import Array
 from onnxshrink.files import no_scratch_space
-from onnxshrink.graph import paging
-from onnxshrink.graph.edit import name_of, remove_unused
+from onnxshrink.graph import paging, slices
+from onnxshrink.graph.edit import content, is_constant, is_op, name_of, remove_unused, required
 from onnxshrink.graph.expressions import computing, constant_expressions
 from onnxshrink.graph.external import Writer
 from onnxshrink.graph.protos import serialize
@@ -36,20 +37,58 @@ _MOST_FOLDED = 1 << 30  # onnxruntime computes a larger tensor in every run.
 def on_disk(model: ir.Model, evaluate: Evaluate | None) -> Iterator[Path]:
     """A scratch file of the model. With ``evaluate``, weights are decoded as a load would."""
     model = model.clone()
+    if model.graph.inputs:  # Writing reads each weight, beside what the last session has left.
+        _return_free_memory()
     with ExitStack() as stack:
         try:
             scratch = tempfile.TemporaryDirectory(prefix="onnxshrink-", ignore_cleanup_errors=True)
             path = Path(stack.enter_context(scratch), "model.onnx")
             with path.with_name("data").open("wb") as stream:
                 writer = Writer(stream, "data")
+                _transpose_weights(model, writer)
                 if evaluate is not None:
                     _fold(model, evaluate, writer)
                 replace_tensors(model, writer.add)
+            _put_largest_first(model.graph)
             path.write_bytes(serialize(model).SerializeToString())
         except OSError as error:
             raise no_scratch_space(error.strerror) from error
         _return_free_memory()
         yield path
+
+
+def _transpose_weights(model: ir.Model, writer: Writer) -> None:
+    """A run would hold a tied table twice: once as it is, and once turned for the product."""
+    turning = [n for n in model.graph if is_op(n, "Transpose") and _entries(n) > slices.ENTRIES]
+    for node in turning:
+        weight, order = content(required(node, 0)), node.attributes.get_ints("perm", (1, 0))
+        plain = weight.ndim == 2 and weight.dtype.kind == "f" and tuple(order) == (1, 0)
+        if plain and not node.outputs[0].is_graph_output():
+            _store(model, node.outputs[0], weight.T, writer)
+            model.graph.remove(node, safe=True)
+    if turning:
+        remove_unused(model)
+
+
+def _put_largest_first(graph: ir.Graph) -> None:
+    """onnxruntime packs weights in the file's order of nodes, and holds each twice meanwhile."""
+    largest = max((n for n in graph if is_op(n, "MatMul", "Gemm")), key=_entries, default=None)
+    if largest is not None and largest is not graph[0]:
+        graph.remove(largest)
+        graph[0].prepend(largest)
+
+
+def _entries(node: ir.Node) -> int:
+    """Of the largest constant that the node reads."""
+    tensors = (value.const_value for value in node.inputs if value and is_constant(value))
+    return max((tensor.size for tensor in tensors if tensor), default=0)
+
+
+def _store(model: ir.Model, value: ir.Value, array: Array, writer: Writer) -> None:
+    """Give the readers of a computed value its content, from the data file."""
+    stored = ir.Value(name=name_of(value), const_value=writer.add(ir.tensor(array)))
+    value.replace_all_uses_with(stored)
+    model.graph.register_initializer(stored)
 
 
 def _fold(model: ir.Model, evaluate: Evaluate, writer: Writer) -> None:
@@ -61,10 +100,7 @@ def _fold(model: ir.Model, evaluate: Evaluate, writer: Writer) -> None:
         arrays = evaluate(computing(model, results))
         if arrays and all(_foldable(array) for array in arrays.values()):
             for value in results:
-                name = name_of(value)
-                folded = ir.Value(name=name, const_value=writer.add(ir.tensor(arrays.pop(name))))
-                value.replace_all_uses_with(folded)
-                model.graph.register_initializer(folded)
+                _store(model, value, arrays.pop(name_of(value)), writer)
             model.graph.remove(nodes, safe=True)
     remove_unused(model)
 

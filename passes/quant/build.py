@@ -16,6 +16,7 @@ from onnxshrink.graph.fake import Kernel
 from onnxshrink.graph.layers import Kind, Layer, find_layers
 from onnxshrink.runtime.walk import Walk
 
+from ..biases import round_bias
 from ..gridding import ON_A_GRID, TOO_SMALL
 from .modes import Candidate, Mode, Treatment
 from .regions import Regions
@@ -65,7 +66,7 @@ class Builder:
         todo = []
         for name, twin in twins.items():
             if plan[name].mode is Mode.HALF:
-                store_as_half(editor, twin.lead.weight)
+                store_as_half(editor, twin.lead)
             elif plan[name].mode is not Mode.FLOAT and not twin.gridded:
                 todo.append(twin)
         samples = survey.context.fit_samples() if survey.options.rounding == "feedback" else None
@@ -75,6 +76,8 @@ class Builder:
         for twin in job.track(todo, "Rounding weights"):
             name = twin.lead.name
             self.passed_on[name] = round_weight(editor, twin, plan[name], walk, survey.options)
+        for layer in layers.values():
+            round_bias(editor, layer)
         return outcome
 
     def _whole_lstms(self, plan: Plan[Treatment]) -> Plan[Treatment]:

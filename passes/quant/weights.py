@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
-from onnxshrink.graph import fake
-from onnxshrink.graph.edit import Editor, content, name_of
-from onnxshrink.graph.layers import Kind
+from onnxshrink.graph import fake, slices
+from onnxshrink.graph.edit import Editor, assign, content, name_of
+from onnxshrink.graph.io import tensor_bytes
+from onnxshrink.graph.layers import Kind, Layer
 from onnxshrink.runtime.walk import MAX_FAN_IN, Walk
 from onnxshrink.solve.grids import IntGrid
 from onnxshrink.solve.rounding import round_with_feedback
@@ -26,12 +28,15 @@ if TYPE_CHECKING:
 _BIAS_LIMIT = 2**29  # An int32 bias stays under this, which leaves room to correct it.
 _LOOKUP_SHARE = 0.3
 _GLANCE = 64  # Channels that show how much noise a layer passes on.
+_REFIT_COPIES = 10  # Of the weight: about what its moments, their rows and the refit take.
 
 
-def store_as_half(editor: Editor, weight: ir.Value) -> None:
+def store_as_half(editor: Editor, layer: Layer) -> None:
     """onnxruntime casts the weight back once, at load."""
+    weight = layer.weight
     assert weight.graph is not None and weight.const_value is not None
-    half = editor.constant(weight.graph, content(weight).astype(np.float16), name_of(weight))
+    tensor = slices.map_channels(weight, layer.layout, lambda matrix, _: matrix, np.float16)
+    half = editor.constant(weight.graph, tensor, name_of(weight))
     restored = editor.op(weight.graph[0], "Cast", half, to=weight.const_value.dtype)
     weight.graph.initializers.pop(name_of(weight))
     editor.replace(weight, restored)
@@ -54,16 +59,48 @@ def round_weight(
 
     Returns the relative squared error of the layer's output per that of the weight itself.
     """
-    lead = candidate.lead
-    moments = observe(walk, lead, editor.model)
-    matrix = lead.matrix() if moments is None else moments.refit()
+    lead, model = candidate.lead, editor.model
+    form = _format(candidate, treatment, options)
+    sliced = slices.is_sliced(lead.weight, lead.layout) and form.per_channel and not form.one_zero
+    outsized = sliced and 4 * _REFIT_COPIES * lead.layout.size > tensor_bytes(model)
+    moments = None if outsized else observe(walk, lead, model)
+    refitted = None if moments is None else moments.refit()
     floor: Array | float = 0.0
     for layer in candidate.readers:
         if (step := fake.input_scale(layer)) is not None:
-            bias = layer.bias() if moments is None else moments.bias(matrix)
+            bias = layer.bias() if moments is None or refitted is None else moments.bias(refitted)
             floor = np.maximum(floor, bias_floor(bias, step))
+    measured = moments.damped() if moments else _input_moment(walk, candidate, model, outsized)
+    importance = 1.0 if measured is None else np.einsum("gii->gi", measured)[..., None]
+    assumed = measured is None and options.rounding == "feedback"
+    covariance = assumed_moment(lead) if assumed else measured
+    grids, passed_on = [], []
+
+    def on_grid(matrix: Array, channels: slice) -> Array:
+        least = floor[..., channels] if isinstance(floor, np.ndarray) else floor
+        grids.append(grid := fit_int_grid(matrix, form, least, importance))
+        if covariance is None:
+            return grid.nearest(matrix)
+        rounded = round_with_feedback(matrix, covariance, grid.snapper())
+        passed_on.append(_passed_on(matrix, rounded, grid, covariance))
+        return rounded
+
+    if sliced and refitted is None:
+        form = replace(form, signed=form.signed or bool(content(lead.weight).min() < 0))
+        # Feedback factors the covariance for each slice, which must be wide to be worth that.
+        width, dtype = 1 if covariance is None else lead.layout.fan_in, content(lead.weight).dtype
+        assign(lead.weight, slices.map_channels(lead.weight, lead.layout, on_grid, dtype, width))
+    else:
+        matrix = lead.matrix() if refitted is None else refitted
+        set_weight(editor, lead, on_grid(matrix, slice(None)), moments)
+    fake.attach_grid(lead, slices.joined(grids))
+    return float(np.mean(passed_on or 1))
+
+
+def _format(candidate: Candidate, treatment: Treatment, options: Quant) -> Format:
+    lead = candidate.lead
     integer = fake.is_integer(lead)
-    form = Format(
+    return Format(
         bits=treatment.bits,
         coded=treatment.coded,
         symmetric=options.weights == "symmetric",
@@ -74,30 +111,24 @@ def round_weight(
         signed=fake.kernel_of(lead) is fake.Kernel.LSTM,  # Both matrices must be of one type.
         pow2=options.scale == "pow2",
     )
-    covariance = _tied(walk, candidate, editor.model) if moments is None else moments.damped()
-    importance = 1.0 if covariance is None else np.einsum("gii->gi", covariance)[..., None]
-    grid = fit_int_grid(matrix, form, floor, importance)
-    if covariance is None and options.rounding == "feedback":
-        covariance = assumed_moment(lead)
-    if covariance is None:
-        rounded = grid.nearest(matrix)
-    else:
-        rounded = round_with_feedback(matrix, covariance, grid.snapper())
-    set_weight(editor, lead, rounded, moments)
-    fake.attach_grid(lead, grid)
-    return 1.0 if covariance is None else _passed_on(matrix, rounded, grid, covariance)
 
 
-def _tied(walk: Walk | None, candidate: Candidate, model: ir.Model) -> Array | None:
-    """For a table that a product reads too: that one's inputs, and the lookups as a ridge."""
+def _input_moment(
+    walk: Walk | None, candidate: Candidate, model: ir.Model, outsized: bool
+) -> Array | None:
+    """For a product whose weight is too large to refit, or a table too: its inputs, with a ridge.
+
+    The ridge also stands for the lookups.
+    """
     lead, others = candidate.lead, [x for x in candidate.readers if x is not candidate.lead]
-    tied = {layer.kind for layer in others} == {Kind.EMBEDDING} and lead.kind is Kind.DENSE
+    tied = {layer.kind for layer in others} == {Kind.EMBEDDING}
+    wanted = lead.kind is Kind.DENSE and (tied or (outsized and not others))
     seen = (
         lead.node.graph is model.graph
         and lead.input.producer()
         and lead.layout.fan_in <= MAX_FAN_IN
     )
-    moment = walk.second_moment(lead) if walk and tied and seen else None
+    moment = walk.second_moment(lead) if walk and wanted and seen else None
     if moment is not None:
         diagonal = np.einsum("gii->gi", moment)
         diagonal += _LOOKUP_SHARE * np.median(diagonal) + 1e-3 * diagonal.mean() + 1e-30

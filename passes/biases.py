@@ -1,0 +1,20 @@
+"""The biases that integer kernels add as whole numbers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxshrink.graph import fake
+from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.layers import Layer
+
+
+def round_bias(editor: Editor, layer: Layer) -> None:
+    """Give the working model the bias that the file will have.
+
+    The change is tiny, but a binary input further on turns it into flipped bits.
+    """
+    step, gridded = fake.input_scale(layer), fake.grid_of(layer.weight)
+    if step is not None and gridded and layer.has_bias and layer.bias_node is None:
+        scale = (step * gridded.grid.scale[:, 0]).astype(np.float64)
+        layer.set_bias(editor, np.rint(layer.bias() / scale) * scale)
