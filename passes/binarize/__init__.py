@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Literal, Self
 
-import numpy as np
 import onnx_ir as ir
 from pydantic import Field, model_validator
 
@@ -26,6 +25,7 @@ from onnxshrink.solve.rounding import round_with_feedback
 from onnxshrink.solve.scales import Format, fit_int_grid
 
 from .. import gridding
+from ..biases import round_bias
 from . import activations
 
 _SMALL_END = 0.02  # Of all weights.
@@ -132,8 +132,7 @@ class Binarize(Pass):
                 rounded = round_with_feedback(matrix, moments.damped(), grid.snapper())
             gridding.set_weight(editor, layer, rounded, moments)
             fake.attach_grid(layer, grid)
-            if layer in binary and layer.bias_node is None:  # As its kernel will round it.
-                layer.set_bias(editor, np.rint(layer.bias() / grid.scale[:, 0]) * grid.scale[:, 0])
+            round_bias(editor, layer)
 
     def _choose_kernel(
         self,

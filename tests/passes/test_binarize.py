@@ -3,6 +3,8 @@ import onnx
 import pytest
 
 import onnxshrink
+from onnxshrink import manager
+from onnxshrink.runtime.session import Session
 from tests.cases import CASES, Builder
 from tests.helpers import error, integer_kernels, interface, kernels, op_types, run, shrink
 from tests.kinds import KINDS
@@ -63,6 +65,19 @@ def test_binary_convolutions_run_on_integers():
     result = shrink(model, "binarize:activations=true", feeds)
     binary = sum("binary inputs" in what for what in result.report.passes[1].changed.values())
     assert kernels(result.model)["QLinearConv"] >= binary - 1 > 0
+
+
+@pytest.mark.parametrize("then", ["", ":scale=none", ",quant:mode=static"])
+@pytest.mark.parametrize("name", ["residual_net", "mobile_block"])
+def test_the_file_computes_what_the_working_model_does(name, then, monkeypatch):
+    working, lower = [], manager.lower
+    monkeypatch.setattr(manager, "lower", lambda m, *args: working.append(m) or lower(m, *args))
+    model, feeds = KINDS[name]()
+    (saved,) = run(shrink(model, f"binarize:activations=true{then}", feeds).model, feeds)
+    simulated = Session(working[-1], simulate=True).run(feeds)["y"]
+    # A sum that lies on a tie may round either way, and then flips bits in its own sample.
+    errors = np.abs(saved - simulated).reshape(len(saved), -1).max(axis=1)
+    assert np.median(errors) < 1e-4 * saved.std()
 
 
 def test_a_refusal_names_the_pipeline_that_trains():
