@@ -73,7 +73,10 @@ def _fill_graph(graph: onnx.GraphProto, source: onnx.GraphProto) -> None:
 
 
 def _fill_nodes(nodes: Iterable[onnx.NodeProto], sources: Iterable[onnx.NodeProto]) -> None:
-    for node, source in zip(nodes, sources, strict=True):
+    """Loading sorts the nodes, so they are paired by what they compute."""
+    twins = {tuple(filter(None, source.output)): source for source in sources}
+    for node in nodes:
+        source = twins[tuple(filter(None, node.output))]
         for attribute, new in zip(node.attribute, source.attribute, strict=True):
             if attribute.HasField("g"):
                 _fill_graph(attribute.g, new.g)

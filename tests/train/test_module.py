@@ -16,6 +16,7 @@ from onnxshrink.errors import DataError, ModelError, UsageError
 from onnxshrink.graph.io import load_model, to_proto
 from onnxshrink.train.bridge import from_torch, to_torch
 from onnxshrink.train.module import GraphModule
+from tests.cases import CASES
 from tests.train.models import MODELS, TOKENS, assert_agrees, build, floats, tensors
 
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -245,3 +246,8 @@ def test_half_precision_weights_keep_their_type():
     written = onnx.numpy_helper.to_array(from_torch(module).graph.initializer[0])
     assert written.dtype == np.float16
     assert (written != half).any()
+
+
+def test_a_file_whose_nodes_are_out_of_order_comes_back_as_it_was():
+    model = CASES["unsorted_nodes"]()[0]
+    assert from_torch(to_torch(model)).SerializeToString() == model.SerializeToString()
