@@ -69,7 +69,9 @@ def _judge(node: ir.Node, match: Match | None, ahead: float, tolerance: float) -
     """A layer that is gone or rescaled does no harm if a next one is right again."""
     if match is None:
         return Gap(name_of(node), node.op_type, None, None, False, ahead > tolerance)
-    undone = ahead <= max(tolerance, _GROWTH * match.rescaled_error)
+    # Behind integer kernels the next error is rounding, and still nearer to the rescaled one.
+    midway = math.sqrt(match.error * match.rescaled_error)
+    undone = ahead <= max(tolerance, _GROWTH * match.rescaled_error, midway)
     rescaled = undone and match.error > max(tolerance, 2 * match.rescaled_error)
     off = match.rescaled_error if rescaled else match.error
     return Gap(name_of(node), node.op_type, match.counterpart, off, rescaled, off > tolerance)

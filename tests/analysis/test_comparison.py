@@ -71,6 +71,15 @@ def test_channels_that_are_rescaled_or_reordered_without_loss_do_not_diverge(cha
     assert compare(stack(), stack(**changes)).first_divergence is None
 
 
+def test_rescaled_channels_are_not_blamed_for_the_noise_of_the_next_layer():
+    def rough(array):
+        return array * np.random.default_rng(3).normal(1, 0.006, array.shape)
+
+    changes = {"w1": lambda w: rough(w) * SCALES, "b1": lambda b: b * SCALES}
+    changed = stack(**changes, w2=lambda w: (w + 0.6 * (noisy(w) - w)) / SCALES[:, None])
+    assert compare(stack(), changed).first_divergence == "second"
+
+
 def test_the_figures_are_those_of_onnxruntime_on_all_samples():
     first, second, data = stack(), stack(w2=noisy), samples(16)
     found = compare(first, second, data=data, metric="error", max_drop=1)
