@@ -11,6 +11,7 @@ import pytest
 import onnxshrink
 from onnxshrink.gate import Gate
 from onnxshrink.metrics.base import Score
+from onnxshrink.passes.auto.search import Search
 from onnxshrink.runtime import timing
 from tests.cases import CASES, Builder
 from tests.helpers import ROOT, error, integer_kernels, interface, run
@@ -31,6 +32,10 @@ def wide():
 
 
 MODEL, DATA, NEW = wide(), correlated(256, 2048), correlated(256, 512, seed=2)
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
 
 
 def search(passes=QUICK, **options):
@@ -160,6 +165,32 @@ def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
     assert len(judged) == 2 and report.quality.passed and "have had a say" in report.notes[0]
     _, plain, refused, gentler = report.passes[1].frontier
     assert gentler.chosen and refused.bytes < gentler.bytes < plain.bytes
+
+
+@pytest.mark.parametrize("goal", ["speed", "size"])
+def test_a_refused_quantization_gives_way_by_degrees(monkeypatch, goal):
+    """For speed some layers keep their integer kernels, and for size some keep few bits."""
+    measure, judged = Gate.measure, []
+
+    def strict(self, model, label):
+        judged.extend([model] * (label == "Judging the result"))
+        return Score(99, 0) if judged == [model] else measure(self, model, label)
+
+    monkeypatch.setattr(Search, "offers", interrupt)
+    bold = search(goal=goal).model
+    monkeypatch.setattr(Gate, "measure", strict)
+    gentler = search(goal=goal).model
+    if goal == "speed":
+        assert 0 < integer_kernels(gentler) < integer_kernels(bold)
+    else:
+        assert bold.ByteSize() < gentler.ByteSize() < 0.9 * search("quant").model.ByteSize()
+
+
+def test_a_long_search_holds_out_more_samples(monkeypatch):
+    monkeypatch.setattr("onnxshrink.job._HOLD_OUT_WORK", 100.5 * 251_904)  # Of 100 samples.
+    monkeypatch.setattr(Search, "spend_budget", interrupt)
+    reports = search("clean").report, search(time_limit="1m").report, search().report
+    assert [report.quality.samples for report in reports] == [100, 100, 402]
 
 
 def test_if_the_judge_refuses_every_integer_kernel_the_weights_still_shrink(monkeypatch):

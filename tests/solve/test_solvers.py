@@ -119,6 +119,16 @@ def test_minmax_ranges_on_worked_examples():
     assert (grid.scale, grid.zero) == (pytest.approx(0.01), 0)
 
 
+def test_the_default_range_counts_clipping_sixteenfold():
+    values = np.random.default_rng(0).exponential(size=1_000_000)
+
+    def harm(top):
+        return 16 * np.square((values - top).clip(0)).mean() + (top / 255) ** 2 / 12
+
+    best = min(np.linspace(6, values.max(), 60), key=harm)
+    assert 255 * fit_range(sketch_of(values), "mse", False).scale == pytest.approx(best, rel=0.04)
+
+
 @pytest.mark.parametrize("method", ["mse", "percentile", "entropy"])
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_other_ranges_cut_a_long_tail_but_keep_the_bulk(method, symmetric):

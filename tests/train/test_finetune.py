@@ -11,7 +11,7 @@ import torch
 import onnxshrink
 from onnxshrink.passes.svd import Svd
 from tests.cases import CASES, Builder
-from tests.helpers import interface, run, shrink, tensors
+from tests.helpers import error, interface, run, shrink, tensors
 from tests.kinds import KINDS
 from tests.train.nets import classifier, notes, samples
 
@@ -171,3 +171,34 @@ def test_samples_that_pick_the_best_state_are_not_learnt_by_heart_before():
     )
     (_, first_loss), *_ = tuned.passes[-1].curve
     assert 100 * first_loss**0.5 > 0.7 * alone.quality.drop
+
+
+def tokens_net():
+    """A table, and residual blocks that each end in a layer norm."""
+    b = Builder(0)
+    ids = b.feed("ids", b.rng.integers(200, size=(96, 12)))
+    x = b.op("Gather", b.const(table := b.noise(200, 48, scale=1)), ids)
+    for _ in range(10):
+        inner = b.op("Relu", b.op("MatMul", x, b.const(b.noise(48, 48, scale=0.15))))
+        x = b.op("Add", x, b.op("MatMul", inner, b.const(b.noise(48, 48, scale=0.15))))
+        x = b.op("LayerNormalization", x, b.const(np.ones(48)))
+    b.op("Identity", x, out="y")
+    return *b.finish(y=("N", 12, 48)), table
+
+
+def test_a_deep_model_with_layer_norms_learns_faster_and_keeps_its_table(monkeypatch):
+    model, feeds, table = tokens_net()
+    passes = "prune:keep=0.7:score=l1:align=1,finetune:epochs=4"
+    result = shrink(model, passes, feeds)
+    assert any(np.array_equal(table, tensor) for tensor in tensors(result.model).values())
+    monkeypatch.setattr("onnxshrink.train.student.Student.normalised", False)
+    assert error(model, result.model, feeds) < 0.97 * error(
+        model, shrink(model, passes, feeds).model, feeds
+    )
+
+
+def test_rough_products_leave_torch_as_it_was(monkeypatch):
+    monkeypatch.setattr("onnxshrink.train.plan._HEAVY_WORK", 0)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    assert shrink(classifier(), f"{THIN},finetune:epochs=4", samples()).report.passes[-1].changed
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
