@@ -11,6 +11,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxshrink import pipeline
+from onnxshrink.advice import advice, missed_targets
 from onnxshrink.contract import Pass
 from onnxshrink.data.sources import DataSource
 from onnxshrink.errors import BudgetError, UsageError
@@ -23,7 +24,7 @@ from onnxshrink.recipes import load_recipe
 from onnxshrink.result import Result
 from onnxshrink.runtime.session import RunError
 from onnxshrink.settings import Settings
-from onnxshrink.summary import advice, missed_targets, summarize
+from onnxshrink.summary import summarize
 
 
 def optimize(

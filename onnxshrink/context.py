@@ -22,6 +22,7 @@ from onnxshrink.job import Job
 from onnxshrink.metrics.base import Score
 from onnxshrink.runtime.sensitivity import MAX_PROBES, sensitivities
 from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.runtime.walk import Walk
 
 T = TypeVar("T")
 
@@ -88,6 +89,11 @@ class Context:
         if self.job.fit is None:
             return None
         return self.job.afford(self.job.fit.head(_FIT_MOST), effort * _FIT_WORK, _FIT_LEAST)
+
+    def walk(self, model: ir.Model, reference: ir.Model | None, effort: float = 1.0) -> Walk | None:
+        """Over the samples of :meth:`fit_samples`, if there are any."""
+        samples = self.fit_samples(effort)
+        return Walk(model, reference, samples, self.job.settings.seed) if samples else None
 
     def sensitivities(self, model: ir.Model, layers: Sequence[Layer]) -> dict[str, float]:
         """The damage at the outputs per unit of relative squared error at each layer's output."""

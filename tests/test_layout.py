@@ -12,7 +12,7 @@ LEVELS = [
     "cli",
     "analysis distillation",
     "api",
-    "passes result summary",
+    "advice passes result summary",
     "manager recipes train",
     "report",
     "context pipeline",

@@ -23,7 +23,7 @@ from onnxshrink.runtime.frontier import Frontier
 MAX_PROBES = 96
 _NOISE = 0.05  # As a share of the standard deviation of the layer's output.
 _GLANCE = 16  # Batches from which its mean is taken.
-_WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
+WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 #: For what decides an output's length: even float16 storage comes after all other steps.
 UNTOUCHABLE = 1e8
 
@@ -53,10 +53,10 @@ def sensitivities(
     found = {}
     for probe, layer in enumerate(probed, 1):
         pairs = (Pair(batch, run(i), run(probe * batches + i)) for i, batch in enumerate(samples))
-        found[layer.name] = min((Error().judge(pairs).drop / 100 / _NOISE) ** 2, _WORST)
+        found[layer.name] = min((Error().judge(pairs).drop / 100 / _NOISE) ** 2, WORST)
     last = max(found.values(), default=1.0)
     # A length moves in whole steps, so a probe that leaves it alone has only been lucky.
-    deciding = deciding_lengths(model) if last == _WORST else set()
+    deciding = deciding_lengths(model) if last == WORST else set()
     free = (found[x.name] for x in probed if x.node not in deciding)
     last, result = max(free, default=last), {}
     for layer in layers:

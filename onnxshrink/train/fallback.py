@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from onnxshrink.errors import ModelError
+from onnxshrink.graph.edit import CONTRIB
 from onnxshrink.graph.segment import reads
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.train.constants import known_type, stored
-from onnxshrink.train.ops.table import MICROSOFT
 from onnxshrink.train.tensors import TORCH_TYPES, to_array, to_tensor
 
 
 def can_fall_back(node: ir.Node) -> bool:
     """Whether onnxruntime may know the operator, and torch can hold what it takes and gives."""
     passed = [value for value in (*reads(node), *node.outputs) if stored(value) is None]
-    return (node.domain == MICROSOFT or onnx.defs.has(node.op_type, node.domain)) and all(
+    return (node.domain == CONTRIB or onnx.defs.has(node.op_type, node.domain)) and all(
         value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in TORCH_TYPES)
         for value in passed
     )

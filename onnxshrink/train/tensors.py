@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Array = NDArray[Any]
+from onnxshrink.arrays import Array
 
 # torch cannot compute on sub-byte integers, so each is held in a whole byte.
 TORCH_TYPES = {

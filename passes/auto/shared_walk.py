@@ -12,7 +12,7 @@ import math
 from onnxshrink.arrays import Array
 from onnxshrink.context import Context
 from onnxshrink.graph.edit import Editor, remove_unused
-from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.runtime.walk import Walk
 from onnxshrink.solve.moments import Moments
 
@@ -58,7 +58,7 @@ class SharedWalk(Walk):
         lost, cheaper = target.spectrum(evidence)[::-1].cumsum()[::-1], ranks.cheaper(target)
         deep = (r for r in cheaper if r <= _PROBED_RANK * cheaper[-1] and lost[r] >= _TELLING)
         rank, model = max(deep, default=cheaper[0]), self._site.model.clone()
-        twins = {layer.name: layer for layer in find_layers(model)}
+        twins = layers_by_name(model)
         twin = Target([twins[layer.name] for layer in target.readers], target.spatial)
         twin.split(Editor(model), rank, evidence)
         remove_unused(model)

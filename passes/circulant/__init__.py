@@ -13,7 +13,6 @@ from onnxshrink.errors import ModelError
 from onnxshrink.graph.edit import remove_unused
 from onnxshrink.graph.layers import find_layers, layers_by_name
 from onnxshrink.graph.opset import raise_opset
-from onnxshrink.runtime.walk import Walk
 
 from .blocks import Blocking, choose_blocks
 from .race import Race
@@ -91,8 +90,8 @@ class Circulant(Pass):
         self, outcome: Outcome, plans: list[Blocking], forms: dict[str, Form], context: Context
     ) -> None:
         model, job = outcome.model, context.job
-        samples = context.fit_samples() if any(plan.exact is None for plan in plans) else None
-        walk = Walk(model, model.clone(), samples, job.settings.seed) if samples else None
+        fitted = any(plan.exact is None for plan in plans)
+        walk = context.walk(model, model.clone()) if fitted else None
         # Raising the opset makes a new graph, so layers are looked up again.
         layers, rewriter = layers_by_name(model), Rewriter(model)
         for plan in job.track(plans, "Making layers circulant"):

@@ -6,11 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnxshrink.graph.dims import ONE, Dim, Dims, product
 from onnxshrink.graph.edit import is_constant, is_op
-
-from .dims import ONE, Dim, Dims, product
-from .operators import AXIS_WISE, ELEMENTWISE, FAR, NORMS, SOFTMAXES, integers, source_axes
-from .symbolic import SymbolicShapes
+from onnxshrink.graph.operators import (
+    AXIS_WISE,
+    ELEMENTWISE,
+    FAR,
+    NORMS,
+    SOFTMAXES,
+    integers,
+    source_axes,
+)
+from onnxshrink.graph.symbolic import SymbolicShapes
 
 _FEW = 8  # The most positions that count as few along an axis of unknown length.
 

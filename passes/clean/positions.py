@@ -22,11 +22,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.graph.edit import Editor, content, is_op, remove_unused, required
+from onnxshrink.graph.operators import FAR
 from onnxshrink.graph.opset import opset
+from onnxshrink.graph.symbolic import SymbolicShapes
 
-from .operators import FAR
 from .picks import Needs, Pick, needs, selection
-from .symbolic import SymbolicShapes
 
 
 @dataclass

@@ -10,10 +10,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.graph.dims import product
 from onnxshrink.graph.edit import Editor, constant, is_op, remove_unused, required
-
-from .dims import product
-from .symbolic import SymbolicShapes
+from onnxshrink.graph.symbolic import SymbolicShapes
 
 
 def simplify_reshapes(model: ir.Model) -> None:

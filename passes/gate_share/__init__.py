@@ -15,7 +15,7 @@ from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, remove_unused
 from onnxshrink.graph.layers import Layer, by_weight, read_otherwise, sift
 from onnxshrink.graph.recurrent import gates_of, is_recurrent, mixed_readers
-from onnxshrink.runtime.walk import Walk, can_fit
+from onnxshrink.runtime.walk import can_fit
 
 from ..gridding import ON_A_GRID
 from . import rewrite
@@ -57,8 +57,7 @@ class GateShare(Pass):
             outcome.notes.append("gate-share found no LSTM or GRU whose gates it could share.")
             return outcome
         job, editor = context.job, Editor(outcome.model)
-        samples, shapes = context.fit_samples(), context.shapes(model)
-        walk = Walk(outcome.model, model, samples, job.settings.seed) if samples else None
+        walk, shapes = context.walk(outcome.model, model), context.shapes(model)
         for readers in job.track(chosen, "Sharing gates"):
             lead = gates_of(readers[0])
             moments = walk.moments(lead) if walk and can_fit(lead, outcome.model) else None

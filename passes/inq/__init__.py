@@ -18,7 +18,6 @@ from onnxshrink.graph import fake, packing
 from onnxshrink.graph.edit import Editor
 from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.ranks import rank
-from onnxshrink.runtime.walk import Walk
 from onnxshrink.settings import Duration, Settings
 from onnxshrink.train.recipe import FEW_SAMPLES
 
@@ -150,8 +149,7 @@ class Inq(Pass):
         context: Context,
     ) -> None:
         """Take each layer through these steps, with least squares in between."""
-        job, samples, editor = context.job, context.fit_samples(), Editor(model)
-        walk = Walk(model, reference, samples, job.settings.seed) if samples else None
+        job, walk, editor = context.job, context.walk(model, reference), Editor(model)
         rng = np.random.default_rng(job.settings.seed) if self.partition == "random" else None
         for layer in job.track(_named(model, names), "Snapping weights"):
             moments, matrix = gridding.observe(walk, layer, model), layer.matrix()

@@ -17,12 +17,12 @@ from onnxshrink.context import Context
 from onnxshrink.gate import Gate
 from onnxshrink.graph.channels.groups import Group, Tap
 from onnxshrink.graph.edit import Editor, assign, content
-from onnxshrink.graph.layers import Layer, find_layers
+from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.graph.recurrent import affine
 from onnxshrink.metrics.error import Error
 from onnxshrink.progress import silent
-from onnxshrink.runtime.sensitivity import MAX_PROBES, UNTOUCHABLE
+from onnxshrink.runtime.sensitivity import MAX_PROBES, UNTOUCHABLE, WORST
 
 from .scores import Fit, Ranking, Rankings
 from .site import Site
@@ -30,7 +30,6 @@ from .site import Site
 _KEEPS = (0.4, 0.1, 0.0)  # The shares of a group that its probes leave.
 _TELLING = 0.01**2  # The damage at which a probe is deep enough.
 _WORK, _LEAST, _MOST = 2e12, 4, 512  # Multiplies for all probes, and samples for each.
-_WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 
 
 def probe_gate(model: ir.Model, context: Context, probes: int) -> Gate:
@@ -44,7 +43,7 @@ def probe_gate(model: ir.Model, context: Context, probes: int) -> Gate:
 
 def damage_of(changed: ir.Model, gate: Gate) -> float:
     """The square of the ``error`` metric, as a fraction."""
-    return min((gate.measure(changed, "").drop / 100) ** 2, _WORST)
+    return min((gate.measure(changed, "").drop / 100) ** 2, WORST)
 
 
 def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Context) -> Rankings:
@@ -64,7 +63,7 @@ def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Cont
         risky += [group.name] * decides
         if index % stride == 0 and not (decides and broke):
             factors, damage = _factors(site.model, gate, group, ranking)
-            broke |= decides and damage == _WORST
+            broke |= decides and damage == WORST
         factor = factor if decides and broke else factors[-1]
         rankings[group.name] = replace(ranking, errors=factors * ranking.errors, fits={})
     for name in risky * broke:  # A probe that leaves an output's length alone has been lucky.
@@ -93,7 +92,7 @@ def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> tup
 def _masked(model: ir.Model, group: Group, ranking: Ranking, count: int) -> ir.Model:
     """A copy in which the group's readers do without all but ``count`` units."""
     model = model.clone()
-    editor, layers = Editor(model), {layer.name: layer for layer in find_layers(model)}
+    editor, layers = Editor(model), layers_by_name(model)
     dropped, kept = ranking.order[:-count], ranking.order[-count:]
     for tap in group.readers:
         layer = layers[tap.layer.name]

@@ -13,7 +13,7 @@ from onnxshrink.contract import Choices, Outcome
 from onnxshrink.graph.edit import Editor, name_of, remove_unused
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.graph.recurrent import affine
-from onnxshrink.runtime.walk import Walk, can_fit
+from onnxshrink.runtime.walk import can_fit
 
 from .scores import EFFORT, Ranking, Rankings
 from .site import Site
@@ -86,13 +86,13 @@ def _refit(
     site: Site, reference: ir.Model, masks: dict[str, Array], cut: dict[str, str], context: Context
 ) -> list[str]:
     """Fit each layer behind the first cut to its outputs in ``reference``. Returns their names."""
-    if (samples := context.fit_samples(EFFORT)) is None:
-        return []
     job, model = context.job, site.model
+    if (walk := context.walk(model, reference, EFFORT)) is None:
+        return []
     first = next(place for place, layer in enumerate(site.layers) if layer.name in cut)
     names = {layer.name for layer in site.layers[first + 1 :]}
     layers = [x for x in map(affine, find_layers(model)) if x.name in names and can_fit(x, model)]
-    walk, editor, refitted = Walk(model, reference, samples, job.settings.seed), Editor(model), []
+    editor, refitted = Editor(model), []
     for layer in job.track(layers, "Refitting layers"):
         if (moments := walk.moments(layer, masks.get(layer.name))) is None:
             continue

@@ -75,9 +75,8 @@ def _shares(sizes: Array) -> Array:
 
 def _by_error(site: Site, context: Context, walk: Walk | None) -> Iterator[tuple[Group, Ranking]]:
     """One walk. A group is ranked once its last reader has been seen."""
-    job, samples = context.job, context.fit_samples(EFFORT)
-    assert samples is not None
-    walk = walk or Walk(site.model, None, samples, job.settings.seed)
+    job, walk = context.job, walk or context.walk(site.model, None, EFFORT)
+    assert walk is not None
     taps: defaultdict[str, list[tuple[Group, Tap]]] = defaultdict(list)
     for group in site.groups:
         for tap in group.readers:

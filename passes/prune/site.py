@@ -14,6 +14,8 @@ from onnxshrink.graph.edit import is_op, name_of, other_input, sole_reader
 from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import ancestors, reads
 
+from ..gridding import ON_A_GRID
+
 
 @dataclass(frozen=True)
 class Site:
@@ -85,7 +87,7 @@ def _refusal(layer: Layer, model: ir.Model) -> str | None:
     if layer.node.graph is not model.graph:
         return "inside a subgraph"
     if fake.grid_of(layer.weight):
-        return "already on a grid"
+        return ON_A_GRID
     if layer.shared:
         return "weight has other readers"
     return None

@@ -12,7 +12,6 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph.edit import Editor, remove_unused
 from onnxshrink.graph.layers import layers_by_name
-from onnxshrink.runtime.walk import Walk
 
 from . import ranks
 from .target import Target, find_targets
@@ -96,8 +95,8 @@ class Svd(Pass):
         outcome = Outcome(model.clone(), plan={n: r for n, r in plan.items() if isinstance(r, int)})
         editor, job = Editor(outcome.model), context.job
         layers = layers_by_name(outcome.model)
-        samples = context.fit_samples() if any(isinstance(r, int) for r in plan.values()) else None
-        walk = Walk(outcome.model, model, samples, job.settings.seed) if samples else None
+        fitted = any(isinstance(rank, int) for rank in plan.values())
+        walk = context.walk(outcome.model, model) if fitted else None
         for name in job.track(list(targets), "Splitting layers"):
             names, rank = [layer.name for layer in targets[name].readers], plan[name]
             if isinstance(rank, str):

@@ -15,7 +15,6 @@ from onnxshrink.contract import Choices
 from onnxshrink.errors import UsageError
 from onnxshrink.graph import cost
 from onnxshrink.graph.layers import Kind
-from onnxshrink.runtime.walk import Walk
 
 from .target import Target
 
@@ -36,8 +35,7 @@ def if_cheaper(target: Target, rank: int) -> int | str:
 
 
 def _spectra(model: ir.Model, targets: dict[str, Target], context: Context) -> dict[str, Array]:
-    job, samples = context.job, context.fit_samples(0.5) if targets else None
-    walk = Walk(model, None, samples, job.settings.seed) if samples else None
+    job, walk = context.job, context.walk(model, None, 0.5) if targets else None
     return {
         name: targets[name].spectrum(targets[name].observe(model, walk))
         for name in job.track(list(targets), "Measuring spectra")

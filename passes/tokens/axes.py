@@ -13,9 +13,8 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Shapes
 from onnxshrink.graph.edit import describe, is_op, name_of, required, sole_reader
+from onnxshrink.graph.operators import ELEMENTWISE, NORMS, REDUCTIONS, integers, source_axes
 from onnxshrink.graph.segment import reads
-
-from ..clean.operators import ELEMENTWISE, NORMS, REDUCTIONS, integers, source_axes
 
 #: For each axis along which tokens lie, the distance between two. An axis may hold the batch too.
 Axes: TypeAlias = dict[int, int]

@@ -14,11 +14,11 @@ from onnxshrink.graph.edit import constant, is_op, name_of, required
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.graph.opset import opset, raise_opset
 from onnxshrink.graph.segment import reads
+from onnxshrink.graph.symbolic import SymbolicShapes
 from onnxshrink.runtime.frontier import Frontier
 from onnxshrink.runtime.session import RunError
 from onnxshrink.runtime.shapes import observe_shapes
 
-from ..clean.symbolic import SymbolicShapes
 from .axes import Flow
 
 _OPSET = 13

@@ -5,19 +5,14 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
+from onnxshrink.graph import operators
 from onnxshrink.graph.channels.cuts import CountCut
 from onnxshrink.graph.channels.shape_cuts import integers
 from onnxshrink.graph.channels.tracer import Rule, Tracer, along, spanned
 from onnxshrink.graph.edit import CONTRIB, required
 
-_STANDARD = (
-    "Abs Add And Cast Ceil Celu Clip Cos Div Dropout Elu Equal Erf Exp Floor Gelu Greater "
-    "GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max "
-    "Mean Min Mish Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus "
-    "Softsign Sqrt Sub Sum Swish Tanh ThresholdedRelu Where"
-)
 _GELUS = ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
-ELEMENTWISE = _STANDARD.split() + [f"{CONTRIB}.{name}" for name in _GELUS]
+ELEMENTWISE = [*operators.ELEMENTWISE, "Dropout", *(f"{CONTRIB}.{name}" for name in _GELUS)]
 _POOLS = [f"{scope}{kind}Pool" for scope in ("", "Global") for kind in ("Average", "Lp", "Max")]
 _REDUCTIONS = ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 

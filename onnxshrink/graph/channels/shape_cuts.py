@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
+from onnxshrink.graph import operators
 from onnxshrink.graph.channels.cuts import Cut, line_of, shrunk
 from onnxshrink.graph.edit import Editor, constant, content, ints, is_op, operand, required
 from onnxshrink.graph.opset import opset
@@ -22,10 +23,7 @@ _BOUNDS = ("starts", "ends")  # Inputs 1 and 2 of Slice.
 
 def integers(node: ir.Node, name: str, slot: int) -> list[int] | None:
     """A list that older opsets hold as an attribute. Empty if absent, None if it is computed."""
-    if (value := operand(node, slot)) is None:
-        return list(node.attributes.get_ints(name, ()))
-    array = constant(value)
-    return None if array is None else [int(item) for item in array.ravel()]
+    return operators.integers(node, slot, list(node.attributes.get_ints(name, ())))
 
 
 def _set_integers(editor: Editor, node: ir.Node, name: str, slot: int, items: list[int]) -> None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from onnxshrink.train.ops.table import MICROSOFT, op
+from onnxshrink.graph.edit import CONTRIB
+from onnxshrink.train.ops.table import op
 from onnxshrink.train.tensors import full_precision
 
 
@@ -15,7 +16,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-@op("FusedMatMul", MICROSOFT)
+@op("FusedMatMul", CONTRIB)
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -122,7 +123,7 @@ def rms_normalization(
     return F.rms_norm(full_precision(x), list(x.shape[axis:]), eps=epsilon).to(x.dtype) * scale
 
 
-@op("SkipLayerNormalization", MICROSOFT, outputs=4)
+@op("SkipLayerNormalization", CONTRIB, outputs=4)
 def skip_layer_normalization(
     x: Tensor,
     skip: Tensor,
@@ -136,7 +137,7 @@ def skip_layer_normalization(
     return *layer_normalization(total, gamma, beta, epsilon=epsilon), total
 
 
-@op("SkipSimplifiedLayerNormalization", MICROSOFT, outputs=4)
+@op("SkipSimplifiedLayerNormalization", CONTRIB, outputs=4)
 def skip_rms_normalization(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from onnxshrink.train.ops.table import MICROSOFT, op
+from onnxshrink.graph.edit import CONTRIB
+from onnxshrink.train.ops.table import op
 from onnxshrink.train.tensors import TORCH_TYPES
 
 # float, the integers of 8 to 64 bits, bool, float16, double and bfloat16
@@ -196,22 +197,22 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)
 
 
-@op("QuickGelu", MICROSOFT)
+@op("QuickGelu", CONTRIB)
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(x, alpha=alpha)
 
 
 @op("Gelu")
-@op("Gelu", MICROSOFT)
+@op("Gelu", CONTRIB)
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
-@op("BiasGelu", MICROSOFT)
+@op("BiasGelu", CONTRIB)
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return gelu(x + bias)
 
 
-@op("FastGelu", MICROSOFT)
+@op("FastGelu", CONTRIB)
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(x if bias is None else x + bias, approximate="tanh")

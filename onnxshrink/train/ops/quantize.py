@@ -12,8 +12,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from onnxshrink.graph.edit import CONTRIB
 from onnxshrink.train.constants import known_type
-from onnxshrink.train.ops.table import MICROSOFT, op
+from onnxshrink.train.ops.table import op
 from onnxshrink.train.tensors import ONNX_TYPES, TORCH_TYPES, full_precision
 
 # Unset, then uint8, int8, uint16, int16, uint4, int4, uint2 and int2
@@ -40,7 +41,7 @@ def _codes(steps: Tensor, zero: Tensor | int, dtype: ir.DataType) -> Tensor:
 
 
 @op("QuantizeLinear")
-@op("QuantizeLinear", MICROSOFT)
+@op("QuantizeLinear", CONTRIB)
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -62,7 +63,7 @@ def quantize_linear(
 
 
 @op("DequantizeLinear")
-@op("DequantizeLinear", MICROSOFT)
+@op("DequantizeLinear", CONTRIB)
 def dequantize_linear(
     codes: Tensor,
     scale: Tensor,

@@ -22,7 +22,6 @@ from torch import Tensor
 from onnxshrink.train.constants import known_type
 from onnxshrink.train.tensors import TORCH_TYPES, to_tensor
 
-MICROSOFT = "com.microsoft"
 Ints = Sequence[int]
 Floats = Sequence[float]
 Function = Callable[..., Any]

@@ -12,10 +12,17 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxshrink.graph.dims import ONE, ZERO, Dim, Dims, Unknowns, fixed, product, quotient
 from onnxshrink.graph.edit import constant, is_constant, is_op, operand, required
-
-from .dims import ONE, ZERO, Dim, Dims, Unknowns, fixed, product, quotient
-from .operators import AXIS_WISE, ELEMENTWISE, FAR, NORMS, SOFTMAXES, integers, source_axes
+from onnxshrink.graph.operators import (
+    AXIS_WISE,
+    ELEMENTWISE,
+    FAR,
+    NORMS,
+    SOFTMAXES,
+    integers,
+    source_axes,
+)
 
 #: The elements of an integer scalar or vector; None where nothing is known.
 Entries = Sequence[Dim | None]
