@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from onnxshrink.graph.io import is_big
 from onnxshrink.runtime.session import Session
 
 _ROUNDS = 5
+_FINE_THREAD_CLOCK = sys.platform != "win32"  # There it ticks every 16 ms.
 
 
 def latencies(
@@ -21,7 +23,8 @@ def latencies(
     """The seconds that each model takes for one run.
 
     The models take turns, so that a change in the machine's load hits them alike. Each figure is
-    the least of the rounds' medians. Big models are loaded and timed one after the other.
+    the least of the rounds' medians. On one thread, time that went to other processes is left
+    out. Big models are loaded and timed one after the other.
     """
     if len(models) > 1 and any(map(is_big, models)):
         return [latencies([model], feed, threads, seconds)[0] for model in models]
@@ -31,9 +34,11 @@ def latencies(
     for _ in range(_ROUNDS):
         for index, session in enumerate(sessions):
             times: list[float] = []
-            end = time.perf_counter() + turn
+            end, used = time.perf_counter() + turn, time.thread_time()
             while (start := time.perf_counter()) < end or not times:
                 session.run(None, feed)
                 times.append(time.perf_counter() - start)
             best[index] = min(best[index], statistics.median(times))
+            if threads == 1 and _FINE_THREAD_CLOCK:
+                best[index] = min(best[index], (time.thread_time() - used) / len(times))
     return best
