@@ -12,7 +12,7 @@ from models.workload import Workload, shuffled
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-CALIB_SAMPLES, PAIRS = 1024, 4000
+CALIB_SAMPLES = 1024
 
 
 def build(data: Path, out: Workload) -> None:
@@ -30,7 +30,7 @@ def build(data: Path, out: Workload) -> None:
 def _write_pairs(sentences: list[str], scores: np.ndarray, unseen: set[str], folder: Path) -> None:
     folder.mkdir()
     pairs = ((sentences[2 * i : 2 * i + 2], scores[i]) for i in shuffled(len(scores)))
-    usable = [(pair, score) for pair, score in pairs if unseen.issuperset(pair)][:PAIRS]
+    usable = [(pair, score) for pair, score in pairs if unseen.issuperset(pair)]
     feeds = tokenize(REPOSITORY, [sentence for pair, _ in usable for sentence in pair], INPUTS)
     for index, (_, score) in enumerate(usable):
         feed = {name: array[2 * index : 2 * index + 2] for name, array in feeds.items()}

@@ -134,8 +134,14 @@ class Search(Finisher):
         if found is None:
             return 0, units[-1]
         self.finish(found[0])
-        self.retreats = [partial(self._retreat, offers, found[1], share) for share in _RETREATS]
+        self.retreats = [partial(self._trained, found[0])] * self.trains
+        self.retreats += [partial(self._retreat, offers, found[1], share) for share in _RETREATS]
         return ladder.rung_damaging(found[1] * (1 + 1e-9)), units[-1]
+
+    def _trained(self, draft: Outcome) -> Outcome | None:
+        """The same shape, won back in part: the first resort when the judge refuses it."""
+        trained = self.train(draft)
+        return None if trained is draft else self.finish(trained).outcome
 
     def _retreat(self, offers: Offers, damage: float, share: float) -> Outcome | None:
         """A gentler rung, for when the judge refuses one that the search took to be safe."""
