@@ -97,12 +97,43 @@ def _fold(model: ir.Model, evaluate: Evaluate, writer: Writer) -> None:
         large = any(tensor.nbytes >= paging.LARGE for tensor in stored)
         if not large or any(value.is_graph_output() for value in results):
             continue
-        arrays = evaluate(computing(model, results))
+        arrays: dict[str, Any] = {name_of(v): _decoded(model, v, evaluate) for v in results}
+        if any(array is None for array in arrays.values()):
+            arrays = evaluate(computing(model, results)) or {}
         if arrays and all(_foldable(array) for array in arrays.values()):
             for value in results:
                 _store(model, value, arrays.pop(name_of(value)), writer)
             model.graph.remove(nodes, safe=True)
     remove_unused(model)
+
+
+def _decoded(model: ir.Model, value: ir.Value, evaluate: Evaluate) -> Array | None:
+    """A weight that is its codes, shifted, scaled and turned; None for any other value.
+
+    This works in place, where onnxruntime would hold the float weight twice.
+    """
+
+    def array(source: ir.Value) -> Any:
+        if source.producer() is None:
+            return content(source)
+        return (evaluate(computing(model, [source])) or {}).get(name_of(source))
+
+    if (node := value.producer()) is None:
+        return None
+    if is_op(node, "Cast") and node.attributes.get_int("to") == ir.DataType.FLOAT:
+        codes = array(required(node, 0))
+        return codes.astype(np.float32) if _foldable(codes) and codes.dtype.kind in "iu" else None
+    if not is_op(node, "Sub", "Mul", "Transpose"):
+        return None
+    if (weight := _decoded(model, required(node, 0), evaluate)) is None:
+        return None
+    if is_op(node, "Transpose"):
+        return weight.transpose(node.attributes.get_ints("perm"))
+    other = array(required(node, 1))
+    if not _foldable(other) or np.broadcast_shapes(weight.shape, other.shape) != weight.shape:
+        return None
+    (np.subtract if is_op(node, "Sub") else np.multiply)(weight, other, out=weight)
+    return weight
 
 
 def _foldable(result: Any) -> bool:
