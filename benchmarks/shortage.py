@@ -16,6 +16,7 @@ import onnxshrink
 from benchmarks.samples import single_feeds, take
 from benchmarks.session import open_session
 from models.workload import LABELS, Arrays, Workload, load_inputs
+from onnxshrink.contract import Pass
 from onnxshrink.recipes import load_recipe
 
 #: Images to fit on, and epochs of training. Training holds a fifth of its images out.
@@ -29,7 +30,7 @@ def chances(model: Path, inputs: Arrays) -> np.ndarray:
     return softmax([session.run(None, feed)[0][0] for feed in single_feeds(inputs)], axis=1)
 
 
-def shape_for(workload: Workload, speedup: float) -> list[onnxshrink.Pass]:
+def shape_for(workload: Workload, speedup: float) -> list[Pass]:
     recipe = workload.folder / f"{speedup:g}x.toml"
     if not recipe.exists():
         options = {"data": workload.calib, "target_speedup": speedup, "max_drop": "off"}
