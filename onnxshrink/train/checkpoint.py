@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from onnxshrink.errors import UsageError
 from onnxshrink.files import staged
 from onnxshrink.ranks import rank
 
-FORMAT, VERSION = "onnxshrink checkpoint", 2
-#: Has the same fields. With the gate off, its runs also fitted on the samples that steer.
+FORMAT, VERSION = "onnxshrink checkpoint", 3
+#: All have the same fields. With the gate off, its runs also fitted on the samples that steer.
 FIRST_VERSION = 1
 _REMEDY = "Delete it or name another file."
 
@@ -22,18 +23,26 @@ _REMEDY = "Delete it or name another file."
 class Checkpoint:
     path: Path
     run: str  #: A digest of all that decides the course of training.
-    version: int = VERSION  #: A resumed run keeps its own.
+    version: int = VERSION  #: A run of the first version stays one.
 
-    def load(self) -> dict[str, Any] | None:
-        """The saved state, or None if there is no file yet."""
-        content = read_checkpoint(self.path)
-        if content is not None and content["run"] != self.run:
+    def load(self, confirms: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
+        """The saved state, or None if there is no file yet.
+
+        The passes of earlier versions gave slightly other students, and so other digests. Such a
+        state counts if ``confirms`` finds it to be of this run. Raise ``VERSION`` with each
+        change to what the passes compute.
+        """
+        if (content := read_checkpoint(self.path)) is None:
+            return None
+        state: dict[str, Any] = content["state"]
+        if content["run"] != self.run and not (content["version"] < VERSION and confirms(state)):
             raise UsageError(
                 f"The checkpoint {self.path} belongs to another run: the models, data, options, "
                 f"seed or number of processes differ. {_REMEDY}"
             )
-        self.version = content["version"] if content else self.version
-        return content and content["state"]
+        if content["version"] == FIRST_VERSION:
+            self.version = FIRST_VERSION
+        return state
 
     def save(self, state: dict[str, Any]) -> None:
         if rank() == 0:
@@ -52,7 +61,7 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
         raise UsageError(f"{path} is damaged or is no checkpoint. {_REMEDY}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise UsageError(f"{path} is no checkpoint of onnxshrink. {_REMEDY}")
-    if content.get("version") not in (FIRST_VERSION, VERSION):
+    if content.get("version") not in range(FIRST_VERSION, VERSION + 1):
         raise UsageError(
             f"The checkpoint {path} has format version {content.get('version')}, and this "
             f"onnxshrink reads up to version {VERSION}. {_REMEDY}"

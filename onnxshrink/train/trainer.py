@@ -28,6 +28,7 @@ _GRACE = 0.3
 _DIVERGED = 3.0  # Times the held-out loss at the start.
 BACK_OFF, MOST_BACK_OFFS = 0.2, 4
 _SAVE_SECONDS = 300
+_ALIKE = 0.2
 _ROUGH = 0.03  # A student this far off does not notice the noise of bfloat16.
 
 
@@ -76,7 +77,7 @@ class Trainer:
 
     def run(self, seconds: float, checkpoint: Checkpoint | None, track: Track) -> History:
         """Train, and leave the student in its best state."""
-        if checkpoint is not None and (state := checkpoint.load()) is not None:
+        if checkpoint is not None and (state := checkpoint.load(self._confirms)) is not None:
             self._resume(state)
         history, saved = self._history, time.monotonic()
         start = saved - history.clock * seconds
@@ -176,6 +177,13 @@ class Trainer:
             "optimizer": self._optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
         }
+
+    def _confirms(self, state: dict[str, Any]) -> bool:
+        """Whether the best weights of a saved state do as well here as they did then."""
+        if [tensor.shape for tensor in state["best"]] != [p.shape for p in self._parameters]:
+            return False
+        self._restore(state["best"])
+        return math.isclose(self._held_out_loss(), state["history"]["best_loss"], rel_tol=_ALIKE)
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._history, self._best = History(**state["history"]), state["best"]

@@ -57,6 +57,23 @@ def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, 
     assert torch.load(path)["version"] == 1
 
 
+def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, monkeypatch):
+    path = tmp_path / "state.pt"
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxshrink.solve.ranges._CLIPPING_HARM", 0.001)
+        tune(path)
+    with pytest.raises(onnxshrink.UsageError, match="another run"):
+        tune(path)
+    torch.save(stored := torch.load(path) | {"version": 2}, path)
+    step = onnxshrink.Finetune(checkpoint=path, epochs=2)
+    for model, rank in ((classifier(seed=1), 4), (classifier(), 3)):
+        with pytest.raises(onnxshrink.UsageError, match="another run"):
+            shrink(model, [f"svd:rank={rank},quant:mode=static", step], samples())
+    monkeypatch.setattr(Trainer, "_step", None)
+    result = shrink(classifier(), ["svd:rank=4,quant:mode=static", step], samples())
+    assert result.report.passes[-1].curve == stored["state"]["history"]["curve"]
+
+
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     path = tmp_path / "state.pt"
     tune(path, epochs=1)
