@@ -55,6 +55,14 @@ def test_maps_pass_through_and_are_judged(model, passes):
     assert result.model.ByteSize() < model.ByteSize()
 
 
+def test_a_bias_of_one_row_behind_a_scaler_is_still_a_bias():
+    plain, rows = like_scikit_learn(), like_scikit_learn()
+    for bias in (each for each in rows.graph.initializer if each.name.startswith("b")):
+        bias.dims.insert(0, 1)
+    expected, found = (op_types(shrink(model, "quant", FEEDS).model) for model in (plain, rows))
+    assert found == expected
+
+
 def test_maps_can_be_judged_by_labels_inspected_and_compared():
     model = like_scikit_learn()
     labelled = FEEDS | {"labels": run(model, FEEDS)[0]}

@@ -37,6 +37,7 @@ class Clean(Pass):
         normalise_pools(model)
         changed = fold_affine(model)
         remove_unused(model)
+        normalise_gemms(model)  # Folding has given some products a bias.
         narrow_positions(model)
         simplify_reshapes(model)
         changed |= drop_dead_channels(model, context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxshrink.graph.edit import Editor, remove_unused
+from onnxshrink.graph.edit import Editor, remove_unused, required
 from onnxshrink.graph.expressions import SMALL
 
 from .constants import fold_constants
@@ -23,6 +23,7 @@ def simplify(model: ir.Model) -> None:
     # An Identity is only another name for a weight, and must not hide that it is shared.
     common.IdentityEliminationPass()(model)
     hoist_invariants(model)
+    _describe_scalers(model)
     _forget_sizes(model)
     fold_constants(model)
     lift(model)
@@ -30,6 +31,14 @@ def simplify(model: ir.Model) -> None:
     remove_unused(model)
     common.NameFixPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
+
+
+def _describe_scalers(model: ir.Model) -> None:
+    """Shape inference stops at scikit-learn's Scaler, and so would miss every layer's rank."""
+    for node in model.graph:
+        if (node.domain, node.op_type) == ("ai.onnx.ml", "Scaler"):
+            node.outputs[0].dtype = ir.DataType.FLOAT
+            node.outputs[0].shape = required(node, 0).shape
 
 
 def _forget_sizes(model: ir.Model) -> None:
