@@ -14,6 +14,7 @@ from onnxshrink.allocator import Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import cost
+from onnxshrink.graph.io import tensor_bytes
 
 from . import amounts
 from .probe import calibrate
@@ -24,6 +25,8 @@ from .site import Site
 #: The share of the channels that is kept when no budget can decide.
 DEFAULT_KEEP = 0.6
 _FIRST_GUESS = 0.06**2  # Damage: the squared relative error at the outputs.
+_WORTH = 0.98  # A search must leave less than this share of the multiplies or of the bytes.
+_NO_GAIN = "the budget allows no cut that saves 2%"
 _NO_DATA = "no data to judge by: give --data, or an amount such as keep=0.6"
 
 _Build: TypeAlias = Callable[[Plan[int]], Outcome]
@@ -88,6 +91,8 @@ class Prune(Pass):
             return build(planned)
         keep = None if searching else self.keep or DEFAULT_KEEP
         outcome = (self._evenly if even else self._by_damage)(site, rankings, context, build, keep)
+        if searching and outcome.changed and not _worth_it(site, outcome.model, context):
+            return Outcome(model, untouched=site.reasons(_NO_GAIN), plan={})
         if blind and (self.score == "error" or self.refit):
             outcome.notes.append(f"Without data, prune ranked by {score} and refitted nothing.")
         return outcome
@@ -111,6 +116,12 @@ class Prune(Pass):
         if keep is not None:
             return _stated(site, build, amounts.keeping(site, ladder, keep), keep)
         return context.search(site.model, ladder, build, _FIRST_GUESS)
+
+
+def _worth_it(site: Site, pruned: ir.Model, context: Context) -> bool:
+    """A cut that nobody would notice is not worth any of the budget."""
+    before, after = (cost.multiplies(m, context.shapes(m)) for m in (site.model, pruned))
+    return after < _WORTH * before or tensor_bytes(pruned) < _WORTH * tensor_bytes(site.model)
 
 
 def _stated(site: Site, build: _Build, plan: Plan[int], keep: float) -> Outcome:
