@@ -33,7 +33,7 @@ _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for thinning instea
 _TRAINING, _TRAINING_ON_FEW = (2.0, 0.4), (0.6, 1.2)
 _LEAST_REACH = 0.2
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
-_TRIES = 4  # Each costs walks through the model, for a step of a few per cent.
+_FULL = 0.75  # From this share of the budget on, few samples cannot pay for another step.
 _RETREATS = (0.6, 0.25)  # Shares of the damage.
 
 
@@ -42,8 +42,8 @@ class Search(Finisher):
         super().__init__(context, board, clock)
         self.trains, self.retreats = trains, list[Later]()
         weights = sum(layer.layout.size for layer in find_layers(board.start.model))
-        few = weights > FEW_SAMPLES * len(context.job.fit or ())
-        self._first_reach, self._effort = _TRAINING_ON_FEW if few else _TRAINING
+        self._few = weights > FEW_SAMPLES * len(context.job.fit or ())
+        self._first_reach, self._effort = _TRAINING_ON_FEW if self._few else _TRAINING
 
     def spend_budget(self) -> None:
         draft, context = self.board.start, self.context
@@ -117,20 +117,15 @@ class Search(Finisher):
     def _at_once(self, offers: Offers, share: float, guess: float) -> tuple[int, float]:
         """Finish the boldest rung within ``share``. Gives it, and the damage worth that."""
         ladder, units = offers.ladder, [guess]
-        shares: list[float] = []
 
         def attempt(plan: Plan[Shape]) -> tuple[tuple[Outcome, float], float]:
             thinned, damage = offers.build(plan), ladder.damage(plan)
             used = self._spent(self.context.drop(thinned.model)) / share
             logger.info("Thinning with damage %.2g used %.2f", damage, used)
-            shares.append(used)
             units.append(damage / min(max(used, 0.1), 1e3))
             return (thinned, damage), used
 
-        def enough() -> bool:
-            return self._hurried() or (len(shares) >= _TRIES and min(shares) <= 1)
-
-        found = climb(ladder, attempt, ladder.rung_damaging(guess), enough)
+        found = climb(ladder, attempt, ladder.rung_damaging(guess), self._hurried)
         if found is None:
             return 0, units[-1]
         self.finish(found[0])
@@ -174,15 +169,17 @@ class Search(Finisher):
                 self._spent(self.context.drop(x.model)) / share for x in (thinned, trial)
             )
             logger.info("A step to %.2f used %.2f, and %.2f when trained", left, before, used)
-            if used > 1:
-                if used > _FEEBLE * before:
+            if used > max(1, _FEEBLE * before):
+                return
+            if used <= 1 and (entry := self.finish(trial)) is self.board.best:
+                if self._hurried() or (self._few and used > _FULL):
                     return
-                reach = (ladder.damages[rung] - ladder.damages[done]) / unit / max(2, used**2)
-            elif (entry := self.finish(trial)) is self.board.best and not self._hurried():
                 offers, done = self.offers(trial, entry), 0
                 reach *= min(max(0.7 / max(used, 0.1), 0.5), 2)
-            else:
+            elif used < _FULL:  # It gains nothing, and not for want of room to quantize in.
                 return
+            else:
+                reach = (ladder.damages[rung] - ladder.damages[done]) / unit / max(2, used**2)
 
     def train(self, draft: Outcome) -> Outcome:
         seconds = max(0.7 * (self.clock.left() - 1.5 * self._finish_seconds), 1e-3)
