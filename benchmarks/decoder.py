@@ -1,4 +1,4 @@
-"""Four-bit weights on a decoder: `python -m benchmarks.decoder --data FOLDER`.
+"""Four-bit weights, and `auto`, on a decoder: `python -m benchmarks.decoder --data FOLDER`.
 
 Perplexity is over windows of WikiText-2's test split. Speed is that of generating one token after a
 window, on one thread.
@@ -21,6 +21,7 @@ NAME = "decoder"
 RUNS = (
     Peer("ort-4bit", (NAME,), None),
     Ours("ours-4bit", (NAME,), "quant:bits=4", 96, "--metric perplexity --max-drop off"),
+    Ours("ours-auto", (NAME,), "auto", 96),
 )
 
 

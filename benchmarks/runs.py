@@ -78,7 +78,7 @@ RUNS: tuple[Run, ...] = (
         Ours(f"ours-auto-{goal}", workloads, "auto", samples, f"--goal {goal} {_LONG} {extra}")
         for goal in ("speed", "size")
         for workloads, samples, extra in (
-            (MLP + LSTM, 60_000, ""),
+            (MLP, 60_000, ""),
             (RESNETS, 300, ""),
             (DISTILBERT, 16_384, ""),
             (MINILM, PAIRS, _SPEARMAN),
@@ -89,13 +89,9 @@ RUNS: tuple[Run, ...] = (
         for goal in ("speed", "size")
         for seed in (1, 2)
     ),
+    Ours("ours-auto", LSTM, "auto", 60_000),
     Ours("ours-quant-size", RESNETS, "quant", 300, "--goal size"),
     Ours("ours-quant-size-seed1", RESNET50, "quant", 300, "--goal size --seed 1"),
-    *(
-        Ours(f"ours-prune{label}", workloads, f"prune:keep={keep},finetune{epochs}", 300, _UNGATED)
-        for workloads, keep in ((RESNET18, 0.75), (RESNET50, 0.9))
-        for label, epochs in (("-untrained", ":epochs=0"), ("-trained", ""))
-    ),
     Ours("ours-inq5", RESNET18, "inq:bits=5", 300, f"{_LONG} {_UNGATED}"),
     *(
         Ours(f"ours-inq{bits}{label}", MLP, f"inq:bits={bits}{options}", samples, _UNGATED)

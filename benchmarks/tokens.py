@@ -11,6 +11,7 @@ RUNS = (
     Ours("quant", (NAME,), "quant", 300),
     Ours("merged", (NAME,), "tokens,quant", 300),
     Ours("merged-0.7", (NAME,), "tokens:keep=0.7,quant", 300, "--max-drop off"),
+    Ours("auto", (NAME,), "auto", 300),
 )
 
 
