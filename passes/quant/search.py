@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxshrink.allocator import Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Later, Outcome
+from onnxshrink.graph.layers import Kind
 
 from .build import Builder
 from .ladders import Ladders
@@ -51,6 +52,8 @@ class Quantizer:
         if (used := context.used(survey.model, boldest.model)) <= 1:
             return boldest
         on_miss()
+        if (blocks := self._in_blocks()) and context.used(survey.model, blocks.model) <= 1:
+            return blocks
         ladder = self._ladders.kernels()
         # At a stated width, float kernels cannot make up for what the weights lose.
         if survey.options.bits and context.used(survey.model, self.build(ladder.plan(0)).model) > 1:
@@ -59,6 +62,20 @@ class Quantizer:
         if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
             guess = min(guess, _FIRST_GUESS)
         return context.search(survey.model, ladder, self.build, guess)
+
+    def _in_blocks(self) -> Outcome | None:
+        """A decoder's outliers spare a kernel that rounds block by block, and that stays fast."""
+        survey, options, context = self.survey, self.survey.options, self.survey.context
+        free = (options.granularity, options.bits, options.scale) == ("auto", None, "float")
+        barred = survey.packs or context.keep_kernels or context.job.settings.portable
+        convolves = any(each.lead.kind is Kind.CONV for each in survey.candidates)
+        if not (survey.decoder and free) or barred or convolves:
+            return None
+        options = options.model_copy(update={"granularity": "block"})
+        other = Quantizer(options, survey.model.clone(), context, narrow=False)
+        outcome = other.build(other.survey.boldest())
+        outcome.steps = outcome.repeating(options)
+        return outcome
 
     def ladder_of_widths(self, wide: Outcome) -> Ladder[Treatment]:
         """The plans that keep the kernels of a result, at ever fewer bits."""

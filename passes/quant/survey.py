@@ -111,14 +111,18 @@ class Survey:
         planned = Treatment.parse((self.options.plan or {}).get(candidate.lead.name, Mode.FLOAT))
         return self.options.bits or (8 if planned.coded else planned.bits)
 
+    @property
+    def decoder(self) -> bool:
+        cached = any("past" in name_of(value) for value in self.model.graph.inputs)
+        return cached or isinstance(self._job.metric, Perplexity)
+
     def _block(self, candidate: Candidate) -> int:
         """A decoder has outliers in its activations, and multiplies one row at a time."""
         options, layer = self.options, candidate.lead
         wanted = options.granularity == "block" or options.block is not None
         if options.granularity == "auto" and options.mode in ("auto", "weight-only"):
-            cached = any("past" in name_of(value) for value in self.model.graph.inputs)
-            decoder = cached or isinstance(self._job.metric, Perplexity)
-            wanted |= decoder and self._stated_bits(candidate) < 8 and layer.kind is not Kind.CONV
+            narrow = self._stated_bits(candidate) < 8
+            wanted |= self.decoder and narrow and layer.kind is not Kind.CONV
         block = options.block or _USUAL_BLOCK
         return block if wanted and layer.layout.fan_in >= block and not candidate.gridded else 0
 
