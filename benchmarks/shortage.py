@@ -35,7 +35,7 @@ def shape_for(workload: Workload, speedup: float) -> list[Pass]:
     if not recipe.exists():
         options = {"data": workload.calib, "target_speedup": speedup, "max_drop": "off"}
         onnxshrink.optimize(workload.model, "auto:train=false", **options).save_recipe(recipe)
-    return [step for step in load_recipe(recipe) if step.name != "quant"]
+    return [step for step in load_recipe(recipe).passes if step.name != "quant"]
 
 
 def main() -> None:

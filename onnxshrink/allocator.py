@@ -61,9 +61,9 @@ class Ladder(Generic[T]):
         return self._start | dict(self._moves[:rung])
 
     def damage(self, plan: Plan[T]) -> float:
-        """Of any plan that is made of the ladder's choices."""
+        """Of any plan for the ladder's layers. A setting that it does not offer counts as none."""
         return sum(
-            next(c.damage for c in offered if c.setting == plan[name]) - offered[0].damage
+            next((c.damage - offered[0].damage for c in offered if c.setting == plan[name]), 0.0)
             for name, offered in self._choices.items()
         )
 

@@ -20,7 +20,7 @@ from onnxshrink.job import Job, prepare_job
 from onnxshrink.manager import run_pipeline
 from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
-from onnxshrink.recipes import load_recipe
+from onnxshrink.recipes import Replay, load_recipe
 from onnxshrink.result import Result
 from onnxshrink.runtime.session import RunError
 from onnxshrink.settings import Settings
@@ -63,7 +63,7 @@ def optimize(
         raise UsageError("A recipe names its own passes. Give either --recipe or --passes.")
     if target_size is not None and target_speedup is not None:
         raise UsageError("Give either --target-size or --target-speedup.")
-    spec = load_recipe(recipe) if recipe is not None else passes
+    spec, seconds = (passes, 0.0) if recipe is None else load_recipe(recipe)
     steps = pipeline.build_pipeline(pipeline.DEFAULT if spec is None else spec)
     settings = Settings(
         max_drop=max_drop,
@@ -86,7 +86,8 @@ def optimize(
         step.check_setup(settings)
     original = load_model(model)
     size = stored_size(model, original)
-    job = prepare_job(original, data, eval_data, metric, settings, progress, steps[-1].searches)
+    seconds = settings.time_limit if steps[-1].searches else seconds
+    job = prepare_job(original, data, eval_data, metric, settings, progress, seconds)
     return conclude(job, steps, size, start)
 
 
@@ -100,9 +101,8 @@ def conclude(
         except RunError:
             job.blame_data()
             raise
-        result = Result(
-            verdict.run.lowered, summarize(job, verdict, size, start), verdict.run.steps
-        )
+        replay = Replay(verdict.run.steps, job.search_seconds)
+        result = Result(verdict.run.lowered, summarize(job, verdict, size, start), replay)
     if not result.report.quality.passed or missed_targets(result.report):
         raise BudgetError(advice(job, steps, result.report), result)
     return result

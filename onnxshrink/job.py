@@ -59,6 +59,7 @@ class Job:
     fit: Samples | None  #: Real samples to fit on.
     tune: Gate  #: Steers searches. While it does, its samples are never fitted on.
     judge: Gate  #: Decides on the result. Nothing else sees its samples.
+    search_seconds: float = 0.0  #: The time limit of a search that the run makes or replays.
 
     def afford(self, samples: Samples, work: float, least: int) -> Samples:
         """As many of the samples as ``work`` multiplies pay for, in batches of a good size."""
@@ -117,7 +118,7 @@ def prepare_job(
     metric: str | ScoreFunction,
     settings: Settings,
     track: Track,
-    long_search: bool = False,
+    search_seconds: float = 0.0,
 ) -> Job:
     """Check the model and the data against each other, and share out the samples."""
     deadline = time.monotonic() + settings.time_limit
@@ -163,18 +164,18 @@ def prepare_job(
     else:
         # A user's score is often a rank or a count, which takes more samples to read.
         each = work / _CUSTOM_EFFORT if isinstance(chosen, Custom) else work
-        seconds = settings.time_limit * long_search
-        fit, tune, judge = _share_out(given, held, each, settings.seed, seconds)
+        fit, tune, judge = _share_out(given, held, each, settings.seed, search_seconds)
     # The judge sees samples as they were given, and so does a function of the user's.
     judge = replace(judge, tokens=())
     if unchecked := len(unreached_layers(model, judge, surely=True)):
         note = f"No judged sample takes the If branches that hold {unchecked} of the layers."
         judge = replace(judge, notes=(*judge.notes, note + " What those compute is not checked."))
     tune = replace(tune, tokens=()) if isinstance(chosen, Custom) else tune
-    gates = (Gate(model, chosen, _batched(samples, work), track) for samples in (tune, judge))
-    return Job(
-        model, settings, track, deadline, feed, multiplies, work, chosen, reason, limit, fit, *gates
+    steering, judging = (
+        Gate(model, chosen, _batched(samples, work), track) for samples in (tune, judge)
     )
+    parts = feed, multiplies, work, chosen, reason, limit, fit
+    return Job(model, settings, track, deadline, *parts, steering, judging, search_seconds)
 
 
 def _working_style(make_up: Callable[..., Samples], session: Session) -> Style | None:

@@ -64,7 +64,7 @@ def run_pipeline(
     Where a result is too lossy or too slow, and a pass had a choice, redo it. ``ending``
     lasts until the caller has the result.
     """
-    if job.limit is None and not any(step.steers() for step in passes):
+    if job.limit is None and not job.search_seconds and not any(step.steers() for step in passes):
         job = job.fitting_on_all()
     source = student or job.original
     cleaned = _apply(job, Run(source, source, 0), passes[0], Context(job, None))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import tomllib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 
@@ -15,16 +14,25 @@ from onnxshrink.contract import Pass, option_name
 from onnxshrink.errors import UsageError
 from onnxshrink.files import staged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks only the seconds of the search.
+_SECONDS = "search-seconds"
 #: A recipe may come from anyone, so it names no file to write.
 _LOCAL = ("checkpoint", "export")
 _HEAD = "# An onnxshrink recipe. Replay it with: onnxshrink optimize IN OUT --recipe FILE\n"
 _REMEDY = "Correct it, or save it again with --save-recipe."
 
 
-def save_recipe(passes: Sequence[Pass], path: str | os.PathLike[str]) -> None:
+class Replay(NamedTuple):
+    """All that a run needs to give a result again."""
+
+    passes: list[Pass]
+    #: The time limit of the search that chose them, which decides how many samples are held out.
+    search_seconds: float = 0.0
+
+
+def save_recipe(replay: Replay, path: str | os.PathLike[str]) -> None:
     tables = []
-    for step in passes:
+    for step in replay.passes:
         options = step.model_dump(mode="json", exclude_defaults=True, exclude=set(_LOCAL))
         table = {"name": step.name} | {option_name(key): each for key, each in options.items()}
         text = "[[pass]]\n" + tomli_w.dumps(table)
@@ -33,10 +41,11 @@ def save_recipe(passes: Sequence[Pass], path: str | os.PathLike[str]) -> None:
         tables.append(text)
     with staged(Path(path)) as scratch:
         head = f"{_HEAD}format-version = {FORMAT_VERSION}\n"
+        head += f"{_SECONDS} = {replay.search_seconds!r}\n" * bool(replay.search_seconds)
         scratch.write_text("\n".join([head, *tables]), encoding="utf-8")
 
 
-def load_recipe(path: str | os.PathLike[str]) -> list[Pass]:
+def load_recipe(path: str | os.PathLike[str]) -> Replay:
     try:
         recipe = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -48,12 +57,15 @@ def load_recipe(path: str | os.PathLike[str]) -> list[Pass]:
     version, tables = recipe.pop("format-version", None), recipe.pop("pass", None)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(f"The recipe {path} is of the later format {version}. Upgrade onnxshrink.")
-    if version != FORMAT_VERSION or recipe or not isinstance(tables, list):
+    seconds = recipe.pop(_SECONDS, 0)
+    if type(seconds) not in (int, float) or not seconds >= 0:
+        raise UsageError(f"{_SECONDS} in the recipe {path} must be a number from 0 up. {_REMEDY}")
+    if version not in range(1, FORMAT_VERSION + 1) or recipe or not isinstance(tables, list):
         raise UsageError(
             f"{path} is no recipe: that holds 'format-version = {FORMAT_VERSION}' and [[pass]] "
-            f"tables, and nothing else. {_REMEDY}"
+            f"tables, and nothing else but {_SECONDS}. {_REMEDY}"
         )
-    return [_step(table, path) for table in tables]
+    return Replay([_step(table, path) for table in tables], seconds)
 
 
 def _step(table: Any, path: str | os.PathLike[str]) -> Pass:

@@ -9,17 +9,16 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxshrink.contract import Pass
 from onnxshrink.graph.io import save_model, to_proto
-from onnxshrink.recipes import save_recipe
+from onnxshrink.recipes import Replay, save_recipe
 from onnxshrink.report.record import Report
 
 
 class Result:
     """The compressed model, and what was measured on it."""
 
-    def __init__(self, model: ir.Model, report: Report, steps: list[Pass]) -> None:
-        self._model, self._steps = model, steps
+    def __init__(self, model: ir.Model, report: Report, replay: Replay) -> None:
+        self._model, self._replay = model, replay
         self.report = report
 
     @cached_property
@@ -32,4 +31,4 @@ class Result:
 
     def save_recipe(self, path: str | os.PathLike[str]) -> None:
         """Write what the passes chose as TOML, which ``optimize(recipe=path)`` replays."""
-        save_recipe(self._steps, path)
+        save_recipe(self._replay, path)

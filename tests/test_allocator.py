@@ -48,3 +48,8 @@ def test_climb_ends_within_and_near_the_budget(power, start):
 
 def test_climb_gives_up_when_nothing_fits():
     assert climb(Ladder(offers(0)), lambda plan: (plan, np.inf), 3, lambda: False) is None
+
+
+def test_a_setting_that_was_never_offered_counts_as_no_damage():
+    ladder = Ladder({name: [Choice("whole", 2, 1), Choice("half", 1, 4)] for name in "ab"})
+    assert ladder.damage({"a": "half", "b": "other"}) == 3

@@ -63,7 +63,7 @@ def test_a_replay_gives_the_same_file_without_searching(tmp_path, passes, goal):
     again = search(None, recipe=path, progress=lambda items, what: labels.add(what) or items)
     assert again.model == found.model
     assert not labels & {"Checking quality", "Probing sensitivity"}
-    assert tomllib.loads(path.read_text())["format-version"] == 1
+    assert tomllib.loads(path.read_text())["format-version"] == 2
 
 
 def test_a_retrained_model_gets_the_same_shape(tmp_path):
@@ -91,7 +91,8 @@ def test_a_stored_recipe_is_followed(replay, text):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 1", "version = 2", "Upgrade"),
+        ("version = 1", "version = 3", "Upgrade"),
+        ("version = 1", 'version = 2\nsearch-seconds = "1h"', "number from 0 up"),
         ("format-version = 1", "", "no recipe"),
         ("= 128", "= ", "no TOML"),
         ("= 128", "= 500", "from 1 to 384"),

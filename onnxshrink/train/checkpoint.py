@@ -24,6 +24,7 @@ class Checkpoint:
     path: Path
     run: str  #: A digest of all that decides the course of training.
     version: int = VERSION  #: A run of the first version stays one.
+    adopted: bool = False  #: Whether a state was loaded in spite of its digest.
 
     def load(self, confirms: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
         """The saved state, or None if there is no file yet.
@@ -40,6 +41,7 @@ class Checkpoint:
                 f"The checkpoint {self.path} belongs to another run: the models, data, options, "
                 f"seed or number of processes differ. {_REMEDY}"
             )
+        self.adopted = content["run"] != self.run
         if content["version"] == FIRST_VERSION:
             self.version = FIRST_VERSION
         return state

@@ -133,6 +133,11 @@ def _remarks(history: History, plan: Plan) -> Iterator[str]:
             "The loss diverged, so training went back to its best state and cut the learning "
             f"rate to {BACK_OFF**history.back_offs:.2g} of what it was."
         )
+    if history.adopted:
+        yield (
+            "Training went on from a checkpoint of an earlier release. Its steps and its loss fit "
+            "this run, but its other options and its seed cannot be checked."
+        )
     if history.hurried:
         yield (
             f"The time limit cut training short of its {plan.steps} steps, so another run may "

@@ -16,7 +16,7 @@ from onnxshrink.job import Job
 from onnxshrink.ranks import rank_count
 from onnxshrink.train.augment import augmentable
 from onnxshrink.train.module import Scale
-from onnxshrink.train.recipe import FEW_SAMPLES, Recipe
+from onnxshrink.train.recipe import Recipe, are_few
 from onnxshrink.train.student import Student
 
 _WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
@@ -60,7 +60,7 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effo
     else:
         batch = min(recipe.batch or _BATCH_LEAST, count)
     per_epoch = math.ceil(count / batch) / rank_count()
-    few = sum(p.numel() for p in student.parameters()) > FEW_SAMPLES * count
+    few = are_few(samples, sum(p.numel() for p in student.parameters()))
     varied = recipe.augment and augmentable(samples.first.feed)
     epochs = recipe.epochs
     if epochs is None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from onnxshrink.settings import Duration
 
-#: With more parameters than this for each sample, the outputs alone teach too little.
-FEW_SAMPLES = 200
+_PARAMETERS_PER_SAMPLE = 200
+
+
+def are_few(samples: Sized | None, parameters: int) -> bool:
+    """Whether the outputs alone teach too little, on these samples."""
+    return parameters > _PARAMETERS_PER_SAMPLE * len(samples or ())
 
 
 class Recipe(BaseModel):

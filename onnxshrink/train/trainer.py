@@ -43,6 +43,7 @@ class History:
     tick: int = 0
     clock: float = 0.0  #: The share of the time that is used.
     hurried: bool = False  #: Whether the clock has driven the schedule.
+    adopted: bool = False  #: Whether it goes on from a checkpoint with another digest.
     back_offs: int = 0
     last_back_off: int = 0  #: Its step.
     curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
@@ -79,6 +80,7 @@ class Trainer:
         """Train, and leave the student in its best state."""
         if checkpoint is not None and (state := checkpoint.load(self._confirms)) is not None:
             self._resume(state)
+            self._history.adopted |= checkpoint.adopted
         history, saved = self._history, time.monotonic()
         start = saved - history.clock * seconds
         with deferred_interrupts(enabled=checkpoint is not None) as interrupts:
@@ -179,11 +181,16 @@ class Trainer:
         }
 
     def _confirms(self, state: dict[str, Any]) -> bool:
-        """Whether the best weights of a saved state do as well here as they did then."""
+        """Whether a saved state is on this schedule, and its best weights do as well as then."""
+        history, steps = History(**state["history"]), self._plan.steps
+        least, most = (math.ceil(steps * (history.tick + x) / _TICKS) for x in (0, 1))
+        cut_short = history.hurried or history.back_offs > MOST_BACK_OFFS
+        if not (least - 1) * (not cut_short) <= history.step <= min(most + 1, steps):
+            return False
         if [tensor.shape for tensor in state["best"]] != [p.shape for p in self._parameters]:
             return False
         self._restore(state["best"])
-        return math.isclose(self._held_out_loss(), state["history"]["best_loss"], rel_tol=_ALIKE)
+        return math.isclose(self._held_out_loss(), history.best_loss, rel_tol=_ALIKE)
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._history, self._best = History(**state["history"]), state["best"]

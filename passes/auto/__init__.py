@@ -83,10 +83,11 @@ class Auto(Pass):
             # A target that came at too high a price may yet be within reach from the other side.
             if not settings.targeted or (aim is not None and board.best.point.drop > aim):
                 search.spend_budget()
-        except OutOfTime:
-            notes.append("The time limit ended the search. This is the best model that it found.")
-        except KeyboardInterrupt:
-            notes.append("The search was interrupted. This is the best model that it found.")
+        except (OutOfTime, KeyboardInterrupt) as end:
+            late = isinstance(end, OutOfTime)
+            why = "The time limit ended the search." if late else "The search was interrupted."
+            notes.append(f"{why} This is the best model that it found.")
+            search.retreats.clear()  # They would search on.
         if job.fit is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
         spares = [partial(unfitted, step, board.start, job) for step in GENTLE]

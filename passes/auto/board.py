@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -66,6 +67,17 @@ class Board:
 
     def enter(self, outcome: Outcome, drop: float, allowed: bool) -> Entry:
         """Measure a model. ``allowed`` says whether its drop is."""
+        entry = self._measure(outcome, drop)
+        self._points.append((entry.point, weakref.ref(outcome)))
+        logger.info("Measured %s", entry.point)
+        if self._fits(entry) and self._beats(entry, self.best, allowed):
+            self._leaders = [*self._leaders[:2], *self._leaders[2:][1 - _KEPT :], entry]
+        return entry
+
+    def _fits(self, entry: Entry) -> bool:
+        return entry.point.bytes <= self.input.point.bytes and not self.slower(entry)
+
+    def _measure(self, outcome: Outcome, drop: float) -> Entry:
         job, best = self._job, self.best
         stored = lower(outcome.model, job.settings.portable)
         restore_interface(stored, job.original)
@@ -81,11 +93,6 @@ class Board:
             )
             point = replace(point, latency_ms=self.input.point.latency_ms * new / old)
             entry = Entry(outcome, point, timed)
-        self._points.append((point, weakref.ref(outcome)))
-        logger.info("Measured %s", point)
-        fits = point.bytes <= self.input.point.bytes and not self.slower(entry)
-        if fits and self._beats(entry, best, allowed):
-            self._leaders = [*self._leaders[:2], *self._leaders[2:][1 - _KEPT :], entry]
         return entry
 
     def slower(self, entry: Entry) -> bool:
@@ -127,11 +134,13 @@ class Board:
             return replace(outcome, notes=said, frontier=frontier, fallbacks=())
 
         def in_time(each: Outcome | Later) -> Outcome | None:
+            if not callable(each):
+                return reported(each)
             try:
-                made = each() if callable(each) else each
+                made = each()
             except OutOfTime:
                 return None
-            return made and reported(made)
+            return reported(made) if made and self._fits(self._measure(made, math.nan)) else None
 
         def backwards(outcomes: list[Outcome]) -> list[Outcome | Later]:
             line: list[Outcome | Later] = []

@@ -10,7 +10,7 @@ from onnxshrink.allocator import Plan, climb
 from onnxshrink.context import Context
 from onnxshrink.contract import Later, Outcome
 from onnxshrink.graph.layers import find_layers
-from onnxshrink.train.recipe import FEW_SAMPLES
+from onnxshrink.train.recipe import are_few
 
 from ..finetune import Finetune
 from ..svd import Svd
@@ -42,7 +42,7 @@ class Search(Finisher):
         super().__init__(context, board, clock)
         self.trains, self.retreats = trains, list[Later]()
         weights = sum(layer.layout.size for layer in find_layers(board.start.model))
-        self._few = weights > FEW_SAMPLES * len(context.job.fit or ())
+        self._few = are_few(context.job.fit, weights)
         self._first_reach, self._effort = _TRAINING_ON_FEW if self._few else _TRAINING
 
     def spend_budget(self) -> None:

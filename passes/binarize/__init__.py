@@ -18,7 +18,6 @@ from onnxshrink.graph.lowering import lower
 from onnxshrink.ranks import agreed
 from onnxshrink.runtime import timing
 from onnxshrink.runtime.calibrate import sketch_activations
-from onnxshrink.runtime.walk import Walk
 from onnxshrink.solve.levels import sign_grid
 from onnxshrink.solve.ranges import Sketch, fit_range
 from onnxshrink.solve.rounding import round_with_feedback
@@ -105,7 +104,7 @@ class Binarize(Pass):
         binary: list[Layer],
     ) -> None:
         job, samples, editor = context.job, context.fit_samples(), Editor(model)
-        walk = Walk(model, model.clone(), samples, job.settings.seed) if samples else None
+        walk = context.walk(model, model.clone())
         sketches: dict[str, Sketch] = {}
         if samples and binary:
             axes = {v: x.channel_axis for x in binary for v in (x.input, x.output)}

@@ -19,7 +19,7 @@ from onnxshrink.graph.edit import Editor
 from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.ranks import rank
 from onnxshrink.settings import Duration, Settings
-from onnxshrink.train.recipe import FEW_SAMPLES
+from onnxshrink.train.recipe import are_few
 
 from .. import gridding
 from ..finetune import Finetune, can_train
@@ -103,7 +103,7 @@ class Inq(Pass):
         if trains:
             # On few samples least squares does better than training, which then comes last.
             size = sum(readers[0].layout.size for readers in weights)
-            few = self.train is None and size > FEW_SAMPLES * len(context.job.fit or ())
+            few = self.train is None and are_few(context.job.fit, size)
             rounds = [shares] if few else [[share] for share in shares]
             self._with_training(outcome, names, rounds, states, context)
         elif names:

@@ -11,10 +11,9 @@ from onnxshrink.allocator import Plan
 from onnxshrink.contract import Outcome
 from onnxshrink.graph import fake
 from onnxshrink.graph.block_kernels import can_serve
-from onnxshrink.graph.edit import Editor, is_op, name_of
+from onnxshrink.graph.edit import Editor, name_of
 from onnxshrink.graph.fake import Kernel
-from onnxshrink.graph.layers import Kind, Layer, find_layers
-from onnxshrink.runtime.walk import Walk
+from onnxshrink.graph.layers import Kind, Layer, layers_by_name, read_otherwise
 
 from ..biases import round_bias
 from ..gridding import ON_A_GRID, TOO_SMALL
@@ -25,17 +24,6 @@ from .survey import Survey
 from .weights import round_weight, store_as_half
 
 _BACKED_OFF = "backed off for quality"
-
-
-def _read_otherwise(candidate: Candidate) -> bool:
-    """Whether anything but its layers reads the weight, and so would need another copy."""
-    layers, values = {layer.node for layer in candidate.readers}, [candidate.lead.weight]
-    for value in values:
-        others = [node for node in value.consumers() if node not in layers]
-        if value.is_graph_output() or not all(is_op(node, "Transpose", "Cast") for node in others):
-            return True
-        values += [node.outputs[0] for node in others]
-    return False
 
 
 @dataclass
@@ -50,7 +38,7 @@ class Builder:
         outcome = Outcome(survey.model.clone(), untouched=dict(survey.untouched))
         outcome.plan = {name: str(treatment) for name, treatment in plan.items()}
         model, editor = outcome.model, Editor(outcome.model)
-        layers = {layer.name: layer for layer in find_layers(model)}
+        layers = layers_by_name(model)
         measured = {}  # For a tensor that is new here, the one whose range it has.
         for candidate in survey.candidates:
             self._describe(outcome, candidate, plan[name := candidate.lead.name])
@@ -69,8 +57,8 @@ class Builder:
                 store_as_half(editor, twin.lead)
             elif plan[name].mode is not Mode.FLOAT and not twin.gridded:
                 todo.append(twin)
-        samples = survey.context.fit_samples() if survey.options.rounding == "feedback" else None
-        walk = Walk(model, survey.model, samples, job.settings.seed) if samples else None
+        feeds_back = survey.options.rounding == "feedback"
+        walk = survey.context.walk(model, survey.model) if feeds_back else None
         places = {node: place for place, node in enumerate(model.graph.all_nodes())}
         todo.sort(key=lambda twin: places[twin.lead.node])
         for twin in job.track(todo, "Rounding weights"):
@@ -120,7 +108,7 @@ class Builder:
                 fits = treatment.bits <= 8 and not treatment.coded
                 fits = (
                     fits
-                    and not _read_otherwise(twin)
+                    and not read_otherwise(twin.readers)
                     and can_serve(twin.readers, twin.lead.layout, twin.block)
                 )
                 for layer in twin.readers * fits:

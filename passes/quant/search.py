@@ -17,7 +17,7 @@ from onnxshrink.graph.layers import Kind
 from .build import Builder
 from .ladders import Ladders
 from .modes import Treatment
-from .survey import Survey
+from .survey import Survey, is_decoder
 
 if TYPE_CHECKING:
     from . import Quant
@@ -34,6 +34,8 @@ class Quantizer:
     KERNEL_SHARE = 0.6
 
     def __init__(self, options: Quant, model: ir.Model, context: Context, narrow: bool) -> None:
+        # A survey equalizes its model, which a recipe for blocks would not.
+        self._decoder = model.clone() if is_decoder(model, context) else None
         self.survey = Survey(options, model, context, narrow)
         self.build, self._ladders = Builder(self.survey), Ladders(self.survey)
         self.widths: Ladder[Treatment] | None = None
@@ -69,10 +71,10 @@ class Quantizer:
         free = (options.granularity, options.bits, options.scale) == ("auto", None, "float")
         barred = survey.packs or context.keep_kernels or context.job.settings.portable
         convolves = any(each.lead.kind is Kind.CONV for each in survey.candidates)
-        if not (survey.decoder and free) or barred or convolves:
+        if self._decoder is None or not free or barred or convolves:
             return None
         options = options.model_copy(update={"granularity": "block"})
-        other = Quantizer(options, survey.model.clone(), context, narrow=False)
+        other = Quantizer(options, self._decoder.clone(), context, narrow=False)
         outcome = other.build(other.survey.boldest())
         outcome.steps = outcome.repeating(options)
         return outcome

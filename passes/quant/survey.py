@@ -14,7 +14,7 @@ from onnxshrink.data.samples import Samples
 from onnxshrink.errors import UsageError
 from onnxshrink.graph import fake, packing
 from onnxshrink.graph.edit import name_of
-from onnxshrink.graph.layers import Kind, Layer, by_weight
+from onnxshrink.graph.layers import Kind, Layer, sift
 from onnxshrink.graph.opset import raise_opset
 from onnxshrink.graph.widen import widen
 from onnxshrink.metrics.perplexity import Perplexity
@@ -38,6 +38,11 @@ _STATIC_ROWS = 512  # Fewer rows than this do not show the range that later ones
 _FEEDBACK_SHARE = 0.4  # Of the noise of plain rounding, what error feedback leaves.
 _CALIBRATION_EFFORT = 0.5
 _USUAL_BLOCK = 32
+
+
+def is_decoder(model: ir.Model, context: Context) -> bool:
+    cached = any("past" in name_of(value) for value in model.graph.inputs)
+    return cached or isinstance(context.job.metric, Perplexity)
 
 
 class Survey:
@@ -81,10 +86,9 @@ class Survey:
         self.candidates: list[Candidate] = []
         options, job = self.options, self._job
         stated = {"auto": None, "float16": Mode.WEIGHT_ONLY}.get(options.mode, options.mode)
-        for readers in by_weight(layers):
-            if reason := modes.refusal(readers):
-                self.untouched |= dict.fromkeys((layer.name for layer in readers), reason)
-                continue
+        weights, refused = sift(layers, modes.refusal)
+        self.untouched |= refused
+        for readers in weights:
             candidate = modes.open_modes(
                 readers, self.model, job.fit is not None, job.settings.portable
             )
@@ -111,18 +115,15 @@ class Survey:
         planned = Treatment.parse((self.options.plan or {}).get(candidate.lead.name, Mode.FLOAT))
         return self.options.bits or (8 if planned.coded else planned.bits)
 
-    @property
-    def decoder(self) -> bool:
-        cached = any("past" in name_of(value) for value in self.model.graph.inputs)
-        return cached or isinstance(self._job.metric, Perplexity)
-
     def _block(self, candidate: Candidate) -> int:
         """A decoder has outliers in its activations, and multiplies one row at a time."""
         options, layer = self.options, candidate.lead
         wanted = options.granularity == "block" or options.block is not None
         if options.granularity == "auto" and options.mode in ("auto", "weight-only"):
             narrow = self._stated_bits(candidate) < 8
-            wanted |= self.decoder and narrow and layer.kind is not Kind.CONV
+            wanted |= (
+                is_decoder(self.model, self.context) and narrow and layer.kind is not Kind.CONV
+            )
         block = options.block or _USUAL_BLOCK
         return block if wanted and layer.layout.fan_in >= block and not candidate.gridded else 0
 

@@ -34,6 +34,27 @@ def wide():
 MODEL, DATA, NEW = wide(), correlated(256, 2048), correlated(256, 512, seed=2)
 
 
+def refuse_the_first(monkeypatch):
+    measure, judged = Gate.measure, []
+
+    def strict(self, model, label):
+        judged.extend([model] * (label == "Judging the result"))
+        return Score(99, 0) if judged == [model] else measure(self, model, label)
+
+    monkeypatch.setattr(Gate, "measure", strict)
+    return judged
+
+
+def refuse_integer_kernels(monkeypatch):
+    measure = Gate.measure
+
+    def strict(self, model, label):
+        integer = any("Quantize" in node.op_type for node in model.graph)
+        return Score(99, 0) if integer and "Judging" in label else measure(self, model, label)
+
+    monkeypatch.setattr(Gate, "measure", strict)
+
+
 def interrupt(*_):
     raise KeyboardInterrupt
 
@@ -154,13 +175,7 @@ def test_the_time_limit_ends_a_step_midway(monkeypatch):
 
 
 def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
-    measure, judged = Gate.measure, []
-
-    def strict(self, model, label):
-        judged.extend([model] * (label == "Judging the result"))
-        return Score(99, 0) if judged == [model] else measure(self, model, label)
-
-    monkeypatch.setattr(Gate, "measure", strict)
+    judged = refuse_the_first(monkeypatch)
     report = search().report
     assert len(judged) == 2 and report.quality.passed and "have had a say" in report.notes[0]
     _, plain, refused, gentler = report.passes[1].frontier
@@ -170,15 +185,9 @@ def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
 @pytest.mark.parametrize("goal", ["speed", "size"])
 def test_a_refused_quantization_gives_way_by_degrees(monkeypatch, goal):
     """For speed some layers keep their integer kernels, and for size some keep few bits."""
-    measure, judged = Gate.measure, []
-
-    def strict(self, model, label):
-        judged.extend([model] * (label == "Judging the result"))
-        return Score(99, 0) if judged == [model] else measure(self, model, label)
-
     monkeypatch.setattr(Search, "offers", interrupt)
     bold = search(goal=goal).model
-    monkeypatch.setattr(Gate, "measure", strict)
+    refuse_the_first(monkeypatch)
     gentler = search(goal=goal).model
     if goal == "speed":
         assert 0 < integer_kernels(gentler) < integer_kernels(bold)
@@ -193,14 +202,34 @@ def test_a_long_search_holds_out_more_samples(monkeypatch):
     assert [report.quality.samples for report in reports] == [100, 100, 402]
 
 
+@pytest.mark.parametrize("limit", [12, "off"])
+def test_a_recipe_holds_out_the_samples_that_its_search_did(monkeypatch, tmp_path, limit):
+    monkeypatch.setattr("onnxshrink.job._HOLD_OUT_WORK", 100.5 * 251_904)
+    found = search(max_drop=limit)
+    found.save_recipe(recipe := tmp_path / "plan.toml")
+    assert search(None, recipe=recipe, max_drop=limit).model == found.model
+
+
+def test_after_ctrl_c_a_refusal_starts_no_new_search(monkeypatch):
+    pytest.importorskip("torch")
+    refuse_the_first(monkeypatch)
+    monkeypatch.setattr(Search, "_in_steps", interrupt)
+    chosen = (point for point in search("auto").report.passes[1].frontier if point.chosen)
+    assert [point.label for point in chosen] == ["quant"]
+
+
+def test_no_fallback_is_slower_than_the_input(monkeypatch):
+    def slow_casts(models, *_):
+        operators = [{node.op_type for node in model.graph} for model in models]
+        return [0.5 if "MatMulInteger" in x else 1 + 0.08 * ("Cast" in x) for x in operators]
+
+    refuse_integer_kernels(monkeypatch)
+    monkeypatch.setattr(timing, "latencies", slow_casts)
+    assert "No model was found" in search(data=None).report.passes[1].notes[-1]
+
+
 def test_if_the_judge_refuses_every_integer_kernel_the_weights_still_shrink(monkeypatch):
-    measure = Gate.measure
-
-    def strict(self, model, label):
-        integer = any("Quantize" in node.op_type for node in model.graph)
-        return Score(99, 0) if integer and "Judging" in label else measure(self, model, label)
-
-    monkeypatch.setattr(Gate, "measure", strict)
+    refuse_integer_kernels(monkeypatch)
     result = search(data=None).model
     assert not integer_kernels(result) and result.ByteSize() < MODEL.ByteSize() / 3
 

@@ -11,7 +11,7 @@ import torch
 import onnxshrink
 from onnxshrink.train.trainer import Trainer
 from tests.helpers import shrink
-from tests.train.nets import classifier, samples
+from tests.train.nets import classifier, notes, samples
 
 
 def tune(path=None, data=None, **options):
@@ -69,9 +69,13 @@ def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, monkeyp
     for model, rank in ((classifier(seed=1), 4), (classifier(), 3)):
         with pytest.raises(onnxshrink.UsageError, match="another run"):
             shrink(model, [f"svd:rank={rank},quant:mode=static", step], samples())
+    for epochs in (1, 50):
+        with pytest.raises(onnxshrink.UsageError, match="another run"):
+            tune(path, epochs=epochs)
     monkeypatch.setattr(Trainer, "_step", None)
     result = shrink(classifier(), ["svd:rank=4,quant:mode=static", step], samples())
     assert result.report.passes[-1].curve == stored["state"]["history"]["curve"]
+    assert "an earlier release" in notes(result)
 
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):

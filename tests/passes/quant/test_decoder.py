@@ -29,6 +29,20 @@ def test_a_decoder_with_outliers_gets_blocks_and_its_recipe_says_so(passes, tmp_
     assert again.model == result.model
 
 
+def test_blocks_start_from_the_model_that_their_recipe_does(tmp_path):
+    """The first try has equalized the channels behind the layer norm."""
+    b = Builder(0)
+    rows = b.noise(400, 256, scale=1)
+    rows[np.arange(400), b.rng.integers(32, size=400)] = 20
+    x = b.op("LayerNormalization", b.feed("past", rows), b.const(np.geomspace(0.5, 2, 256)))
+    b.op("MatMul", x, b.const(b.noise(256, 512)), out="y")
+    model, feeds = b.finish(y=("N", 512))
+    result = onnxshrink.optimize(model, "quant", data=feeds, max_drop=1.5)
+    result.save_recipe(recipe := tmp_path / "plan.toml")
+    assert op_types(result.model)["MatMulNBits"]
+    assert onnxshrink.optimize(model, recipe=recipe, data=feeds, max_drop=1.5).model == result.model
+
+
 @pytest.mark.parametrize(("name", "portable"), [("x", False), ("past", True)])
 def test_other_models_step_back_instead(name, portable):
     model, feeds = with_outliers(name)
