@@ -19,7 +19,7 @@ R = TypeVar("R")
 Plan: TypeAlias = dict[str, T]
 
 _ATTEMPTS, _ATTEMPTS_ONCE_FOUND = 9, 5
-_CLOSE_ENOUGH, _AIM = 0.75, 0.88  # Shares of the budget.
+CLOSE_ENOUGH = 0.75  # A share of the budget.
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,13 @@ def climb(
     attempt: Callable[[Plan[T]], tuple[R, float]],
     start: int,
     out_of_time: Callable[[], bool],
+    close_enough: Callable[[R], float] = lambda result: CLOSE_ENOUGH,
 ) -> R | None:
     """The result of about the boldest rung within budget, or None if only rung 0 is.
 
     ``attempt`` builds a plan, and returns the result and the share of the budget that it used.
     That share is taken to grow in step with damage, which corrects each next guess.
+    ``close_enough`` gives the share at which a result ends the search.
     """
     best: R | None = None
     good, bad, rung = 0, ladder.top + 1, start
@@ -99,10 +101,10 @@ def climb(
         else:
             bad = rung
         enough = best is not None and count >= _ATTEMPTS_ONCE_FOUND
-        if enough or _CLOSE_ENOUGH <= used <= 1 or out_of_time():
+        if enough or (close := close_enough(result)) <= used <= 1 or out_of_time():
             break
         # After repeated misses, aim lower each time, so that some rung is found.
-        aim = _AIM if best is not None else _AIM**count
+        aim = round((1 + close) / 2, 2) ** (count if best is None else 1)
         wanted = ladder.damages[rung] * min(max(aim / max(used, 1e-9), 1 / 16), 64)
         if good and bad <= ladder.top and not ladder.damages[good] < wanted < ladder.damages[bad]:
             wanted = math.sqrt(ladder.damages[good] * ladder.damages[bad])

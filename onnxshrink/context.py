@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
-from onnxshrink.allocator import Ladder, Plan, climb
+from onnxshrink.allocator import CLOSE_ENOUGH, Ladder, Plan, climb
 from onnxshrink.arrays import Shapes
 from onnxshrink.contract import Outcome
 from onnxshrink.data.samples import Samples
@@ -32,6 +32,7 @@ _FIT_WORK, _FIT_LEAST, _FIT_MOST = 6e11, 64, 16384
 _PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 1e12, 4, 256
 #: What a pass may still spend, as a share of the limit, when earlier ones have used it all.
 _ALLOWANCE = 0.1
+_CLOSEST = 0.9
 
 
 def _names(layer: Layer) -> tuple[str, ...]:
@@ -133,15 +134,30 @@ class Context:
         return float(max(drop**power - spent, 0.0) / left)
 
     def search(
-        self, start: ir.Model, ladder: Ladder[T], build: Callable[[Plan[T]], Outcome], damage: float
+        self,
+        start: ir.Model,
+        ladder: Ladder[T],
+        build: Callable[[Plan[T]], Outcome],
+        damage: float,
+        fine: bool = False,
     ) -> Outcome:
-        """Build about the boldest plan within budget. ``damage`` is the first guess at it."""
+        """Build about the boldest plan within budget. ``damage`` is the first guess at it.
+
+        A ``fine`` search goes as near to the budget as the noise of its measurements warrants.
+        """
 
         def attempt(plan: Plan[T]) -> tuple[Outcome, float]:
             outcome = build(plan)
             return outcome, self.used(start, outcome.model)
 
-        found = climb(ladder, attempt, ladder.rung_damaging(damage), self.out_of_time)
+        def close_enough(outcome: Outcome) -> float:
+            if not (fine and self.budget):
+                return CLOSE_ENOUGH
+            noise = self.job.metric.power * self.score(outcome.model).uncertainty / self.budget
+            return min(max(1 - noise, CLOSE_ENOUGH), _CLOSEST)
+
+        first = ladder.rung_damaging(damage)
+        found = climb(ladder, attempt, first, self.out_of_time, close_enough)
         outcome = found or build(ladder.plan(0))
         if self.out_of_time():
             outcome.notes.append("The time limit cut the search short.")

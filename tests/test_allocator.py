@@ -53,3 +53,13 @@ def test_climb_gives_up_when_nothing_fits():
 def test_a_setting_that_was_never_offered_counts_as_no_damage():
     ladder = Ladder({name: [Choice("whole", 2, 1), Choice("half", 1, 4)] for name in "ab"})
     assert ladder.damage({"a": "half", "b": "other"}) == 3
+
+
+def test_a_climb_can_be_asked_to_end_nearer_to_the_budget():
+    ladder = Ladder({"a": [Choice(n, -n, n**2) for n in range(200)]})
+
+    def attempt(plan):
+        return (used := plan["a"] ** 2 / 100**2), used
+
+    assert climb(ladder, attempt, 88, lambda: False) == 0.88**2
+    assert 0.9 <= climb(ladder, attempt, 88, lambda: False, lambda _: 0.9) <= 1

@@ -99,7 +99,7 @@ class Quantizer:
         def build(plan: Plan[Treatment]) -> Outcome:
             return wide if plan == ladder.plan(0) else self.build(plan)
 
-        narrow = context.search(model, ladder, build, guess)
+        narrow = context.search(model, ladder, build, guess, fine=True)
         if narrow is not wide:
             used = context.used(model, narrow.model) - context.used(model, wide.model)
             damage = ladder.damage(parsed(narrow.plan))
