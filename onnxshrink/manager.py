@@ -28,7 +28,7 @@ from onnxshrink.runtime.timing import latencies
 
 logger = logging.getLogger(__name__)
 
-_RETRIES = 2
+_RETRIES, _LAST_CUT = 2, 0.2
 _RESERVE = 0.1  # The share of the limit that is kept for each later lossy pass.
 #: A result is slower than the original beyond doubt past this ratio and this many seconds.
 _SLOWER, _SLOWER_BY = 1.1, 20e-6
@@ -132,7 +132,9 @@ def _within_budget(
             return run, score
         notes.append(_second_try(score))
         run, retries = restart, retries + 1
-        limit = min(limit, believed) * min(0.6, max(job.limit / score.drop, 0.2))
+        cut = min(0.6, max(job.limit / score.drop, 0.2))
+        # A second miss shows harm that the steering samples hardly see, and no try follows.
+        limit = min(limit, believed) * (min(cut, _LAST_CUT) if retries == _RETRIES else cut)
 
 
 def _through(
