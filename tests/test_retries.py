@@ -1,17 +1,25 @@
-from dataclasses import replace
+import pytest
 
+import onnxshrink
 from onnxshrink.gate import Gate
-from tests.helpers import error
-from tests.passes.test_auto import MODEL, NEW, search
+from onnxshrink.metrics.base import Score
+from onnxshrink.passes.svd import Svd
+from tests.passes.test_auto import search
 
 
-def test_the_last_retry_leaves_room_for_harm_that_only_the_judge_sees(monkeypatch):
-    measure = Gate.measure
+def test_a_near_miss_is_redone_gently_and_then_with_a_fifth_of_the_budget(monkeypatch):
+    measure, run, budgets = Gate.measure, Svd.run, []
 
-    def harsher(self, model, label):
-        score = measure(self, model, label)
-        return replace(score, drop=score.drop + 10 * ("Judging" in label))
+    def never(self, model, label):
+        return Score(12.1, 0) if "Judging" in label else measure(self, model, label)
 
-    monkeypatch.setattr(Gate, "measure", harsher)
-    result = search("svd")
-    assert len(result.report.notes) == 2 and error(MODEL, result.model, NEW) < 0.02
+    def watched(self, model, context):
+        budgets.append(context.budget)
+        return run(self, model, context)
+
+    monkeypatch.setattr(Gate, "measure", never)
+    monkeypatch.setattr(Svd, "run", watched)
+    with pytest.raises(onnxshrink.BudgetError):
+        search("svd")
+    first, second, last = budgets
+    assert first == 12 and 0.4 * first < second <= 0.6 * first and last <= 0.2 * second
