@@ -90,8 +90,6 @@ RUNS: tuple[Run, ...] = (
         for seed in (1, 2)
     ),
     Ours("ours-auto", LSTM, "auto", 60_000),
-    Ours("ours-quant-size", RESNETS, "quant", 300, "--goal size"),
-    Ours("ours-quant-size-seed1", RESNET50, "quant", 300, "--goal size --seed 1"),
     Ours("ours-inq5", RESNET18, "inq:bits=5", 300, f"{_LONG} {_UNGATED}"),
     *(
         Ours(f"ours-inq{bits}{label}", MLP, f"inq:bits={bits}{options}", samples, _UNGATED)
