@@ -14,7 +14,8 @@ def round_bias(editor: Editor, layer: Layer) -> None:
 
     The change is tiny, but a binary input further on turns it into flipped bits.
     """
-    step, gridded = fake.input_scale(layer), fake.grid_of(layer.weight)
-    if step is not None and gridded and layer.has_bias and layer.bias_node is None:
+    if fake.has_integer_bias(layer) and (gridded := fake.grid_of(layer.weight)):
+        step = fake.input_scale(layer)
+        assert step is not None
         scale = (step * gridded.grid.scale[:, 0]).astype(np.float64)
         layer.set_bias(editor, np.rint(layer.bias() / scale) * scale)

@@ -102,6 +102,11 @@ def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Val
     return editor.op(before, "DequantizeLinear", *quantized.outputs)
 
 
+def has_integer_bias(layer: Layer) -> bool:
+    """Whether its kernel adds the bias as whole multiples of the two scales' product."""
+    return input_scale(layer) is not None and layer.has_bias and layer.bias_node is None
+
+
 def input_scale(layer: Layer) -> Array | None:
     """The fixed scale of an integer layer's input; None if it is found in each run."""
     producer, fixed = layer.input.producer(), kernel_of(layer) is Kernel.INTEGER

@@ -33,7 +33,7 @@ class Student(nn.Module):
             if layer.name in excluded:
                 _freeze(layer)
         _release_scales(model)
-        editor, biased = Editor(model), [x for x in self.layers if _has_integer_bias(x)]
+        editor, biased = Editor(model), [x for x in self.layers if fake.has_integer_bias(x)]
         for layer in biased:
             layer.set_bias(editor, layer.bias())  # Its own copy, as its grid is its own.
             required(layer.node, 2).meta["trainable"] = layer.weight.meta["trainable"] = True
@@ -115,7 +115,3 @@ def _release_scales(model: ir.Model) -> None:
         bounds = fake.clamp_bounds(required(node, 0).producer()) or ()
         capped = any(bound and math.isfinite(bound) for bound in bounds)
         scale.meta["trainable"] = scale.meta.get("trainable", True) and not capped
-
-
-def _has_integer_bias(layer: Layer) -> bool:
-    return fake.input_scale(layer) is not None and layer.has_bias and layer.bias_node is None

@@ -120,7 +120,8 @@ class Prune(Pass):
 
 def _worth_it(site: Site, pruned: ir.Model, context: Context) -> bool:
     """A cut that nobody would notice is not worth any of the budget."""
-    before, after = (cost.multiplies(m, context.shapes(m)) for m in (site.model, pruned))
+    before = cost.multiplies(site.model, site.shapes)
+    after = cost.multiplies(pruned, context.shapes(pruned))
     return after < _WORTH * before or tensor_bytes(pruned) < _WORTH * tensor_bytes(site.model)
 
 
