@@ -15,16 +15,17 @@ from onnxshrink.advice import advice, missed_targets
 from onnxshrink.contract import Pass
 from onnxshrink.data.sources import DataSource
 from onnxshrink.errors import BudgetError, UsageError
+from onnxshrink.evaluation.catalog import MetricRequest
+from onnxshrink.evaluation.observation import read_config
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
 from onnxshrink.job import Job, prepare_job
-from onnxshrink.manager import run_pipeline
-from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
 from onnxshrink.recipes import Replay, load_recipe
 from onnxshrink.result import Result
 from onnxshrink.runtime.session import RunError
 from onnxshrink.settings import Settings
 from onnxshrink.summary import summarize
+from onnxshrink.verdict import run_pipeline
 
 
 def optimize(
@@ -33,7 +34,7 @@ def optimize(
     *,
     data: DataSource | None = None,
     eval_data: DataSource | None = None,
-    metric: str | ScoreFunction = "auto",
+    metric: MetricRequest = "auto",
     max_drop: float | Literal["off"] | None = None,
     goal: Literal["speed", "size"] = "speed",
     time_limit: float | str = "15m",
@@ -87,7 +88,10 @@ def optimize(
     original = load_model(model)
     size = stored_size(model, original)
     seconds = settings.time_limit if steps[-1].searches else seconds
-    job = prepare_job(original, data, eval_data, metric, settings, progress, seconds)
+    config = read_config(model)
+    job = prepare_job(
+        original, data, eval_data, metric, settings, progress, config=config, search_seconds=seconds
+    )
     return conclude(job, steps, size, start)
 
 

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
 from onnxshrink.allocator import CLOSE_ENOUGH, Ladder, Plan, climb
 from onnxshrink.arrays import Shapes
+from onnxshrink.calibration.sensitivity import MAX_PROBES, sensitivities
 from onnxshrink.contract import Outcome
 from onnxshrink.data.samples import Samples
+from onnxshrink.evaluation.bounds import risk_of_look
+from onnxshrink.evaluation.evidence import Assessment
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Layer, find_layers
 from onnxshrink.graph.lowering import lower
 from onnxshrink.job import Job
-from onnxshrink.metrics.base import Score
-from onnxshrink.runtime.sensitivity import MAX_PROBES, sensitivities
+from onnxshrink.progress import OutOfTime, is_past
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.walk import Walk
 
 T = TypeVar("T")
 
-EXCLUDED = "excluded"
+EXCLUDED, UNSEEN = "excluded", "the samples lack some classes"
 
 _FIT_WORK, _FIT_LEAST, _FIT_MOST = 6e11, 64, 16384
 _PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 1e12, 4, 256
@@ -55,24 +56,39 @@ def matches(pattern: str, layer: Layer) -> bool:
 @dataclass
 class Context:
     job: Job
-    #: The drop, against the original, that the model may show after this pass. None if the pass
+    #: The share of the run's budget that the model may have used after this pass. None if the pass
     #: should take its default amount: the gate is off, or a later pass wins quality back.
     budget: float | None
     #: Set after a result has measured slower than the original: only shrink what is stored.
     keep_kernels: bool = False
     #: Whether the pass has let the budget decide anything.
     steered: bool = False
-    #: Whether to allow for the errors of an estimate, where a search will use all of the budget.
-    wary: bool = False
     #: The sensitivities that the pass has asked for, which go into the report.
     probed: dict[str, float] = field(default_factory=dict)
+    #: What the pass has found out about its model, kept in case it is redone. See :meth:`once`.
+    found: dict[str, Any] = field(default_factory=dict)
     _spent: float | None = None
-    _scores: WeakKeyDictionary[ir.Model, Score] = field(default_factory=WeakKeyDictionary)
+    _scores: WeakKeyDictionary[ir.Model, Assessment] = field(default_factory=WeakKeyDictionary)
 
     def share(self, share: float) -> Context:
-        """A context for a search of its own, that may do this share of the damage."""
-        budget = self.budget and self.budget * share ** (1 / self.job.metric.power)
-        return replace(self, budget=budget, _spent=None)
+        """A context for a search of its own, that may use this share of the budget."""
+        return replace(self, budget=self.budget and self.budget * share, _spent=None)
+
+    def once(self, key: str, find: Callable[[], T]) -> T:
+        """What ``find`` gives, without finding it again when the pass is redone on its model."""
+        if key not in self.found:
+            self.found[key] = find()
+        found: T = self.found[key]
+        return found
+
+    def for_search(self) -> Context:
+        """The context for a search that would remove what the samples do not use.
+
+        Where they lack some classes, it is that of a run without data.
+        """
+        if self.job.fit is None or not self.job.unseen():
+            return self
+        return replace(self, job=replace(self.job, fit=None))
 
     def layers(self, model: ir.Model) -> tuple[list[Layer], dict[str, str]]:
         """The layers that a pass may change, and for each other layer why not."""
@@ -103,35 +119,34 @@ class Context:
         job = self.job
         work = 2 * _PROBE_WORK / min(len(layers), MAX_PROBES)
         samples = job.afford((job.fit or job.tune.samples).head(_PROBE_MOST), work, _PROBE_LEAST)
-        found = sensitivities(model, layers, samples, job.settings.seed, job.track)
+        found = sensitivities(job.probe_gate(model, samples), layers, job.settings.seed)
         self.probed |= found
         return found
 
-    def score(self, model: ir.Model) -> Score:
+    def score(self, model: ir.Model) -> Assessment:
         """Of a working model, on the samples kept for steering.
 
         Each model is measured once, so it must not be changed afterwards.
         """
         if (score := self._scores.get(model)) is None:
             lowered = lower(model, self.job.settings.portable, packed=False)
-            score = self._scores[model] = self.job.tune.measure(lowered, "Checking quality")
+            score = self.job.tune.measure(lowered, "Checking quality", risk_of_look(0))
+            self._scores[model] = score
         return score
 
-    def drop(self, model: ir.Model) -> float:
-        """A cautious figure for the drop of a working model."""
-        score = self.score(model)
-        return max(score.cautious + self.wary * score.doubt, 0.0)
+    def spent(self, model: ir.Model) -> float:
+        """The share of the run's budget that a working model uses, by the upper bounds."""
+        return self.score(model).share()
 
     def used(self, start: ir.Model, result: ir.Model) -> float:
-        """The share of the budget that ``result`` uses, of what was left for it at ``start``."""
+        """The share that ``result`` uses of what was left of this pass's budget at ``start``."""
         assert self.budget is not None
         self.steered = True
-        power, drop = self.job.metric.power, self.drop(result)
-        if self._spent is None and drop > self.budget:
-            self._spent = self.drop(start)
-        spent = (self._spent or 0.0) ** power
-        left = max(self.budget**power - spent, _ALLOWANCE * self.budget**power, 1e-30)
-        return float(max(drop**power - spent, 0.0) / left)
+        total = self.spent(result)
+        if self._spent is None and total > self.budget:
+            self._spent = self.spent(start)
+        before = self._spent or 0.0
+        return max(total - before, 0.0) / max(self.budget - before, _ALLOWANCE * self.budget, 1e-30)
 
     def search(
         self,
@@ -146,22 +161,30 @@ class Context:
         A ``fine`` search goes as near to the budget as the noise of its measurements warrants.
         """
 
+        best: list[Outcome] = []
+
         def attempt(plan: Plan[T]) -> tuple[Outcome, float]:
             outcome = build(plan)
-            return outcome, self.used(start, outcome.model)
+            if (used := self.used(start, outcome.model)) <= 1:
+                best[:] = [outcome]
+            return outcome, used
 
         def close_enough(outcome: Outcome) -> float:
             if not (fine and self.budget):
                 return CLOSE_ENOUGH
-            noise = self.job.metric.power * self.score(outcome.model).uncertainty / self.budget
-            return min(max(1 - noise, CLOSE_ENOUGH), _CLOSEST)
+            worst = self.score(outcome.model).worst(bounded=True)
+            noise = worst.scale.share(worst.drop + worst.uncertainty) - worst.share(bounded=False)
+            return min(max(1 - noise / self.budget, CLOSE_ENOUGH), _CLOSEST)
 
         first = ladder.rung_damaging(damage)
-        found = climb(ladder, attempt, first, self.out_of_time, close_enough)
-        outcome = found or build(ladder.plan(0))
-        if self.out_of_time():
-            outcome.notes.append("The time limit cut the search short.")
-        return outcome
+        try:
+            found = climb(ladder, attempt, first, lambda: False, close_enough)
+        except OutOfTime:
+            if not best:
+                raise
+            best[0].notes.append("The time limit cut the search short. More time may gain more.")
+            return best[0]
+        return found or build(ladder.plan(0))
 
     def out_of_time(self) -> bool:
-        return time.monotonic() > self.job.deadline
+        return is_past(self.job.deadline)

@@ -163,6 +163,27 @@ class Pass(BaseModel):
         """Whether it goes by the samples that steer even with the gate off, as training does."""
         return self.searches
 
+    def adapts(self) -> bool:
+        """Whether a budget decides how far it goes, since no amount is stated."""
+        stated = self.plan is not None or any(getattr(self, x) is not None for x in self.amounts)
+        return self.searches or (bool(self.amounts) and not stated)
+
+    def need(self, model: ir.Model, context: Context) -> float:
+        """The share of the budget that earlier searches should leave for this pass."""
+        return 0.0
+
+    def stand_ins(self) -> Sequence[Pass]:
+        """Quick passes that fit nothing, from the boldest to the gentlest.
+
+        The first takes the place of this one when time runs out, and the others when the gate
+        refuses all that its search offers.
+        """
+        return () if self.adapts() else (self,)
+
+    def resumes_an_earlier_release(self) -> bool:
+        """Whether it goes on from a state for which earlier passes must choose as they did then."""
+        return False
+
     def check_model(self, model: ir.Model, context: Context) -> None:
         """The same for the cleaned model and the data. Called before any lossy pass."""
 

@@ -13,12 +13,13 @@ from onnxshrink.context import Context
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.sources import DataSource
 from onnxshrink.errors import ModelError
+from onnxshrink.evaluation.catalog import MetricRequest
+from onnxshrink.evaluation.observation import read_config
+from onnxshrink.evaluation.pairs import Pair
 from onnxshrink.extras import require_torch
 from onnxshrink.graph.adopt import adopt_interface, untie_vectors
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
 from onnxshrink.job import Job, prepare_job
-from onnxshrink.metrics.base import Pair
-from onnxshrink.metrics.custom import ScoreFunction
 from onnxshrink.progress import Track, silent
 from onnxshrink.result import Result
 from onnxshrink.runtime.session import RunError, Session
@@ -32,7 +33,7 @@ def distill(
     *,
     data: DataSource,
     eval_data: DataSource | None = None,
-    metric: str | ScoreFunction = "auto",
+    metric: MetricRequest = "auto",
     max_drop: float | Literal["off"] | None = None,
     time_limit: float | str = "15m",
     threads: int = 1,
@@ -61,7 +62,8 @@ def distill(
     original, learner = load_model(teacher), load_model(student)
     adopt_interface(learner, original)
     untie_vectors(learner)
-    job = prepare_job(original, data, eval_data, metric, settings, progress)
+    config = read_config(teacher)
+    job = prepare_job(original, data, eval_data, metric, settings, progress, config=config)
     if job.fit and job.fit.tokens and not _allows_trimming(learner, job.fit):
         job = job.untrimmed()
     train.check_model(learner, Context(job, None))

@@ -40,6 +40,12 @@ class Finetune(Pass, Recipe):
         stored = self.checkpoint and read_checkpoint(self.checkpoint)
         return not stored or stored["version"] != FIRST_VERSION
 
+    def resumes_an_earlier_release(self) -> bool:
+        from onnxshrink.train.checkpoint import TASK_VERSION, read_checkpoint
+
+        stored = self.checkpoint and read_checkpoint(self.checkpoint)
+        return bool(stored and stored["version"] < TASK_VERSION)
+
     def check_model(self, model: ir.Model, context: Context) -> None:
         from onnxshrink.train.program import Program
 

@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def made_up_timing(monkeypatch):
     """Never let a busy machine change a result: a model takes time in step with its weights."""
-    from onnxshrink import manager
+    from onnxshrink import verdict
     from onnxshrink.graph.io import tensor_bytes
     from onnxshrink.passes.auto import prices
     from onnxshrink.runtime import timing
@@ -19,7 +19,7 @@ def made_up_timing(monkeypatch):
         found.others.clear()
         return found
 
-    monkeypatch.setattr(manager, "latencies", latencies)
-    monkeypatch.setattr(manager, "_SLOWER_BY", 1e9)
+    monkeypatch.setattr(verdict, "latencies", latencies)
+    monkeypatch.setattr(verdict, "_SLOWER_BY", 1e9)
     monkeypatch.setattr(timing, "latencies", latencies)
     monkeypatch.setattr(prices, "layer_times", times)

@@ -13,17 +13,18 @@ LEVELS = [
     "analysis distillation",
     "api",
     "advice passes result summary",
+    "verdict",
     "manager recipes train",
     "report",
     "context pipeline",
     "job",
-    "gate settings",
+    "calibration",
+    "evaluation settings",
     "runtime",
-    "metrics",
     "data graph",
     "__init__ solve",
-    "allocator contract extras files interrupts progress ranks",
-    "arrays errors",
+    "allocator contract extras files interrupts progress",
+    "arrays errors ranks",
 ]
 LEVEL = {part: -index for index, line in enumerate(LEVELS) for part in line.split()}
 ONLY_IN = {"onnxruntime": "runtime", "torch": "train"}

@@ -10,18 +10,18 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxshrink.analysis.divergence import gaps
-from onnxshrink.analysis.trial import prepare_trial, spread
 from onnxshrink.arrays import Feed
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import DataSource
 from onnxshrink.errors import ModelError, UsageError
-from onnxshrink.gate import Gate
+from onnxshrink.evaluation.catalog import MetricRequest
+from onnxshrink.evaluation.observation import read_config
+from onnxshrink.evaluation.splits import spread
 from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.adopt import adopt_interface
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
 from onnxshrink.graph.recurrent import put_steps_first
-from onnxshrink.job import Job
-from onnxshrink.metrics.custom import ScoreFunction
+from onnxshrink.job import Job, prepare_job
 from onnxshrink.progress import Track, silent
 from onnxshrink.report.findings import Comparison, Gap
 from onnxshrink.report.record import Figures
@@ -42,7 +42,7 @@ def compare(
     second: ModelSource,
     *,
     data: DataSource | None = None,
-    metric: str | ScoreFunction = "auto",
+    metric: MetricRequest = "auto",
     max_drop: float | Literal["off"] | None = None,
     tolerance: float = 1.0,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -69,7 +69,9 @@ def compare(
     if data is None:
         shapes = _fixed_shapes(new, old) | settings.input_shapes
         settings = settings.model_copy(update={"input_shapes": shapes})
-    job = _for_both(prepare_trial(old, data, metric, settings, progress), new)
+    config = read_config(first)
+    job = prepare_job(old, data, None, metric, settings, progress, config=config, measuring=True)
+    job = _for_both(job, new)
     try:
         score = job.judge.measure(new, "Running the second model")
         times = latencies([old, new], job.feed, settings.threads, _TIMING)
@@ -138,7 +140,7 @@ def _fixed_shapes(new: ir.Model, old: ir.Model) -> dict[str, tuple[int, ...]]:
 
 
 def _for_both(job: Job, new: ir.Model) -> Job:
-    """The job with batches and trimming only as far as the second model allows them too."""
+    """The job with batches, trimming and other sizes as far as the second model allows them."""
     session = load_given(new, "the second model", as_written=False)
     try:
         session.run(job.feed)
@@ -147,9 +149,16 @@ def _for_both(job: Job, new: ir.Model) -> Job:
     if job.fit and job.fit.tokens and not allows_trimming(spread(job.fit, _TRACED), session):
         job = replace(job, fit=None)
     samples = job.judge.samples
-    if samples.batch_size == 1 or try_out(samples.head(2), session).stackable:
-        return job
-    return replace(job, judge=Gate(job.original, job.metric, samples.batched(1), job.track))
+    if samples.batch_size > 1 and not try_out(samples.head(2), session).stackable:
+        samples = replace(samples.batched(1), stackable=False)
+    fixed = {
+        (spec.name, axis)
+        for spec in inputs_of(new)
+        for axis, dim in enumerate(spec.dims or ())
+        if isinstance(dim, int)
+    }
+    free = (x for x in job.task.free if fixed.isdisjoint((n, a) for n in x for a in x[n]))
+    return replace(job, judge=job.judge.on(samples, replace(job.task, free=tuple(free))))
 
 
 def _unfit(error: RunError) -> ModelError:

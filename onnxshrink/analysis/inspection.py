@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from onnxshrink.analysis.applicable import applicable
-from onnxshrink.analysis.trial import prepare_trial
 from onnxshrink.data.sources import DataSource
 from onnxshrink.graph import cost, ledger
 from onnxshrink.graph.io import ModelSource, load_model, stored_size
+from onnxshrink.job import prepare_job
 from onnxshrink.progress import silent
 from onnxshrink.report.findings import Inspection, LayerCost, OperatorCost, Reach
 from onnxshrink.report.record import Figures
@@ -37,7 +37,7 @@ def inspect(
     settings = Settings(max_drop="off", input_shapes=input_shapes or {}, threads=threads, seed=seed)
     original = load_model(model)
     size = stored_size(model, original)
-    job = prepare_trial(original, data, "error", settings, silent)
+    job = prepare_job(original, data, None, "error", settings, silent, config={}, measuring=True)
     flat = ledger.flattened(original)
     book, shapes = ledger.Ledger(flat), observe_shapes(flat, job.feed)
     work = {node: cost.node_multiplies(node, shapes) for node in book.layers}

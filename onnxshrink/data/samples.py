@@ -21,6 +21,14 @@ class Batch(NamedTuple):
     mask: Array | None = None  #: ``(batch, tokens)``: True at real tokens, if some are padding.
 
 
+class Caption(NamedTuple):
+    """What a report shows of a sample."""
+
+    name: str
+    text: str = ""
+    picture: str = ""  #: A JPEG in base 64.
+
+
 class Records(Protocol):
     def __getitem__(self, index: int, /) -> Batch: ...
 
@@ -51,6 +59,8 @@ class Samples:
     #: The subfolders that images came from. They are no labels until the original confirms them.
     classes: Classes | None = None
     notes: tuple[str, ...] = ()  #: For the report.
+    #: Says what a row of a record is, with a thumbnail if asked. By default it has only its number.
+    captions: Callable[[int, int, bool], Caption] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -58,6 +68,12 @@ class Samples:
     @property
     def first(self) -> Batch:
         return self.records[self.indices[0]]
+
+    def describe(self, record: int, row: int | None, picture: bool = False) -> Caption:
+        """``row`` is None for a record of one sample. Numbers count from 0, as in NumPy."""
+        if self.captions is not None:
+            return self.captions(record, row or 0, picture)
+        return Caption(f"sample {record}" if row is None else f"feed {record}, row {row}")
 
     def pick(self, places: Sequence[int] | Array) -> Samples:
         """The samples at these places, in this order."""

@@ -81,7 +81,12 @@ def _role(spec: Input) -> str | None:
         re.fullmatch(r"past\w*", str(dim)) for dim in (spec.dims or ())[1:-1]
     ):
         return "cache"
-    name = spec.name.lower()
+    return role_of(spec.name)
+
+
+def role_of(name: str) -> str | None:
+    """What an input of this name is for."""
+    name = name.lower()
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), None)
 
 

@@ -98,6 +98,7 @@ def comparison(found: Comparison, everything: bool) -> Iterator[RenderableType]:
     changes = wording.changes(found.before, found.after, found.quality)
     yield tables.table("", "First", "Second", "", rows=[change[:4] for change in changes])
     yield ""
+    yield from tables.checks(found.quality, everything)
     yield tables.verdict(found.quality, "given")
     yield tables.plain(wording.metric_line(found.quality))
     yield tables.plain(wording.timing_line(found.threads, found.input_shapes))
@@ -114,6 +115,7 @@ def comparison(found: Comparison, everything: bool) -> Iterator[RenderableType]:
         rows = [(gap.name, gap.operator, _gap(gap)) for gap in shown]
         yield tables.table("Layer", "Operator", "Error", rows=rows, numbers=_NUMBERS)
         yield from _left_out(len(found.layers) - len(shown), "Layers and outputs")
+    yield from tables.changed_samples(found.quality, None if everything else _LAYERS // 2)
     yield from tables.notes(found.notes)
 
 

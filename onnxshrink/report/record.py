@@ -44,7 +44,35 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Check:
+    """One output, on one scale, under one condition."""
+
+    output: str
+    metric: str
+    name: str  #: That of the metric, or of one of its guards, such as ``worst class``.
+    part: str  #: The class or column that is worst off; or why ``drop`` is not finite.
+    condition: str  #: How the inputs were derived from the samples; empty for the samples.
+    unit: str
+    drop: Drop
+    bound: Drop
+    limit: float | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class ChangedSample:
+    name: str  #: Its file within the data folder, or its number in the data.
+    output: str
+    before: str  #: The original's answer; empty where the output is values.
+    after: str  #: The result's answer, or how far its values are off.
+    text: str = ""
+    picture: str = ""  #: A thumbnail, as a JPEG in base 64.
+
+
+@dataclass(frozen=True)
 class Quality:
+    """Up to ``bound``, the fields are those of the check that fails, or of the worst output."""
+
     metric: str
     unit: str
     reason: str  #: Why this metric.
@@ -58,6 +86,14 @@ class Quality:
     before: float | None
     after: float | None
     agreement: float | None  #: Per cent of top-1 answers that stay the same.
+    bound: float | None = None  #: The upper confidence bound on ``drop``.
+    bounded: bool = False  #: Whether the verdict goes by the bounds, and not by the estimates.
+    looks: int = 1  #: The results that the held-out samples have judged, this one included.
+    #: By what factor the loss could grow within the same bounds, given endless samples.
+    headroom: float | None = None
+    checks: list[Check] = field(default_factory=list)
+    changed: int = 0  #: The judged samples whose answers changed.
+    changes: list[ChangedSample] = field(default_factory=list)  #: Those that changed most.
 
 
 @dataclass(frozen=True)
@@ -67,7 +103,7 @@ class Point:
     label: str
     bytes: int
     latency_ms: float
-    drop: Drop  #: On the samples that steer, with the search's margin.
+    drop: Drop  #: The upper bound on the samples that steer.
     chosen: bool = False
 
 

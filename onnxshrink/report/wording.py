@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from rich import filesize
 
 if TYPE_CHECKING:
-    from onnxshrink.report.record import Figures, PassRecord, Quality, Report
+    from onnxshrink.report.record import Check, Figures, PassRecord, Quality, Report
+
+CHECK_HEADERS = "Output", "Check", "Drop", "At most", "Limit", "Unit"
+_WORTH_MORE_SAMPLES = 1.05
 
 
 def printable(text: object) -> str:
@@ -69,15 +72,55 @@ def quality_line(quality: Quality, real: str = "held-out") -> str:
     limit = "no limit" if quality.limit is None else f"limit {quality.limit:g}"
     samples = "synthetic" if quality.synthetic else real
     amount = f"{kind} {quality.drop:.2f} ± {quality.uncertainty:.2f} {quality.unit}"
+    if quality.bound is not None:
+        amount += f", at most {quality.bound:.2f}"
     if not math.isfinite(quality.drop):
         amount = "the outputs have other shapes, or are not finite"
     return f"Quality: {amount} ({limit}) on {quality.samples} {samples} samples."
 
 
-def missed_budget(quality: Quality) -> str:
+def verdict_line(quality: Quality) -> str:
+    """What the verdict goes by, and what more samples would gain. Empty without a budget."""
+    if quality.limit is None or quality.bound is None:
+        return ""
+    if not quality.bounded:
+        return "The verdict goes by the estimates."
+    line = "The verdict goes by the upper bounds, at 95% confidence"
+    line += f" over {quality.looks} looks." if quality.looks > 1 else "."
+    if quality.headroom is not None and quality.headroom >= _WORTH_MORE_SAMPLES:
+        line += f" With many more samples, a search could spend {quality.headroom:.1f}x the loss."
+    return line
+
+
+def check_row(check: Check) -> tuple[str, str, str, str, str, str]:
+    """The cells under ``CHECK_HEADERS``."""
+    what = ", ".join(filter(None, (check.name, check.part, check.condition)))
+    limit = "" if check.limit is None else f"{check.limit:.3g}"
+    return check.output, what, f"{check.drop:z.2f}", f"{check.bound:z.2f}", limit, check.unit
+
+
+def changes_line(quality: Quality) -> str:
+    shown = len(quality.changes)
+    if not any(change.before for change in quality.changes):
+        return "These samples changed most."
+    some = f" These are the {shown} that changed most." if shown < quality.changed else ""
     return (
-        f"The result misses the quality budget: {quality.drop:.2f} {quality.unit} "
-        f"({quality.metric}), where {quality.limit:g} is allowed."
+        f"The answers for {quality.changed} of the {quality.samples} samples changed.{some} "
+        "Labels for the changed ones give the exact difference on all."
+    )
+
+
+def missed_budget(quality: Quality) -> str:
+    failed = (x for x in quality.checks if not x.passed and x.drop == quality.drop)
+    where = quality.metric
+    if (check := next(failed, None)) is not None:
+        where = f"{check_row(check)[1]}, of {check.output}"
+    amount = f"{quality.drop:.2f}"
+    if quality.bounded and quality.bound is not None:
+        amount = f"up to {quality.bound:.2f}"
+    return (
+        f"The result misses the quality budget: {amount} {quality.unit} ({where}), where "
+        f"{quality.limit:g} is allowed."
     )
 
 
@@ -92,6 +135,7 @@ def timing_line(threads: int, input_shapes: dict[str, list[int]]) -> str:
 
 def circumstances(report: Report) -> list[str]:
     return [
+        *filter(None, [verdict_line(report.quality)]),
         metric_line(report.quality),
         f"Integer kernels: {report.integer_layers} of {report.compute_layers} layers.",
         timing_line(report.settings["threads"], report.input_shapes),

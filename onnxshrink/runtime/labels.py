@@ -15,8 +15,8 @@ import numpy as np
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.classes import NO_FOLDER, Classes
+from onnxshrink.data.labels import IGNORED, are_probabilities, as_logits
 from onnxshrink.data.samples import OnDemand, Samples
-from onnxshrink.metrics.classes import IGNORED, as_logits
 from onnxshrink.runtime.session import RunError, Session
 
 _GLANCE = 96  # Images that the original is asked about.
@@ -77,8 +77,8 @@ def _answers(samples: Samples, session: Session, batch: int) -> Iterator[tuple[A
                 rows[name].append(output)
     for parts in rows.values():
         if len(parts) == len(samples) and len({part.shape for part in parts}) == 1:
-            scores = np.concatenate(parts)
-            logits, _ = as_logits(scores, scores)
+            scores = np.concatenate(parts).reshape(len(parts) * batch, -1)
+            logits = as_logits(scores, are_probabilities(scores))
             yield logits.argmax(axis=1), logits.shape[1]
 
 

@@ -13,9 +13,11 @@ from onnxshrink.errors import UsageError
 from onnxshrink.files import staged
 from onnxshrink.ranks import rank
 
-FORMAT, VERSION = "onnxshrink checkpoint", 3
+FORMAT, VERSION = "onnxshrink checkpoint", 4
 #: All have the same fields. With the gate off, its runs also fitted on the samples that steer.
 FIRST_VERSION = 1
+#: From this version on, the probes of earlier passes and the training loss follow the task.
+TASK_VERSION = 4
 _REMEDY = "Delete it or name another file."
 
 
@@ -23,7 +25,7 @@ _REMEDY = "Delete it or name another file."
 class Checkpoint:
     path: Path
     run: str  #: A digest of all that decides the course of training.
-    version: int = VERSION  #: A run of the first version stays one.
+    version: int = VERSION  #: A run from before ``TASK_VERSION`` keeps its version.
     adopted: bool = False  #: Whether a state was loaded in spite of its digest.
 
     def load(self, confirms: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
@@ -42,8 +44,8 @@ class Checkpoint:
                 f"seed or number of processes differ. {_REMEDY}"
             )
         self.adopted = content["run"] != self.run
-        if content["version"] == FIRST_VERSION:
-            self.version = FIRST_VERSION
+        if content["version"] < TASK_VERSION:
+            self.version = content["version"]
         return state
 
     def save(self, state: dict[str, Any]) -> None:

@@ -12,9 +12,10 @@ import torch
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome
 from onnxshrink.data.samples import Samples
+from onnxshrink.evaluation.endings import with_scores, without_scores
+from onnxshrink.evaluation.evidence import Assessment
+from onnxshrink.evaluation.metrics.decisions import ClassScores
 from onnxshrink.job import Job
-from onnxshrink.metrics.base import Score
-from onnxshrink.metrics.top1 import Top1
 from onnxshrink.ranks import rank_count
 from onnxshrink.train import team
 from onnxshrink.train.augment import augmentable
@@ -40,7 +41,10 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
     job, excluded = context.job, context.layers(model)[1]
     device = team.find_device(job.settings.device)
     team.join(device)
-    student = Student(model, excluded).to(device)
+    student = Student(with_scores(model, job.task.decisions)[0], excluded).to(device)
+    # Training keeps to its time by its own schedule, and what it has won must not be cut off.
+    job = job.tracked(job.progress)
+    context = replace(context, job=job)
 
     def unchanged(why: str, notes: list[str]) -> Outcome:
         return Outcome(model, {}, {layer.name: why for layer in student.layers} | excluded, notes)
@@ -62,7 +66,7 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
         return unchanged("nothing to recover", [])
     notes = list(_remarks(history, plan))
     if history.best_step:
-        trained = student.write_back()
+        trained = without_scores(student.write_back(), model)
         if team.from_lead(lambda: _no_worse(context.score(trained), context.score(model))):
             changed = {layer.name: "trained" for layer in student.layers if student.trains(layer)}
             frozen = {x.name: "a fixed table" for x in student.layers if x.name not in changed}
@@ -72,9 +76,12 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
     return replace(unchanged("training did not help", notes), curve=history.curve)
 
 
-def _no_worse(new: Score, old: Score) -> bool:
+def _no_worse(new: Assessment, old: Assessment) -> bool:
     """An estimate from a few changed answers may not overrule the loss by its noise alone."""
-    return new.cautious <= old.cautious + old.estimated * old.uncertainty
+    worst = old.worst(bounded=False)
+    estimated = worst.evidence is not None and worst.evidence.estimated
+    noise = worst.uncertainty if estimated else 0.0
+    return new.share(bounded=False) <= worst.scale.share(worst.drop + noise)
 
 
 def _train(
@@ -88,13 +95,14 @@ def _train(
         probe = Teacher(job.original, [name for run in runs for name in run], device)
         lesson = Lessons(held, probe, device).plain(held.batch_count // 2)
         features = team.from_lead(lambda: choose_features(student, runs, lesson))
-    teacher = Teacher(job.original, features, device)
+    teacher = Teacher(with_scores(job.original, job.task.decisions)[0], features, device)
     held_out = Lessons(held, teacher, device)
     places = range(0, len(held_out), -(-len(held_out) // _EXAMPLES))
     examples = [held_out.plain(place) for place in places]
-    objective = Objective(student, job.metric, plan, features, examples)
+    objective = Objective(student, job.task.metrics, plan, features, examples)
     del examples
-    labelled = isinstance(job.metric, Top1) and samples.first.labels is not None and recipe.alpha
+    taught = any(isinstance(x, ClassScores) and x.teaches_labels for x in job.task.metrics)
+    labelled = taught and samples.first.labels is not None and recipe.alpha
     damage = team.from_lead(lambda: objective.damage)
     if damage < _EXACT and not labelled:
         return None
@@ -111,7 +119,7 @@ def _train(
 def _digest(student: Student, lessons: Lessons, recipe: Recipe, job: Job) -> str:
     """Tells one run from another. Its time may change, and the teacher is known by its answers."""
     options = recipe.model_dump_json(exclude={"time", "checkpoint"})
-    digest = hashlib.sha256(f"{options} {job.settings.seed} {job.metric.name}".encode())
+    digest = hashlib.sha256(f"{options} {job.settings.seed} {job.task.scale.name}".encode())
     digest.update(f"{rank_count()} {job.settings.device}".encode())
     for tensor in (*student.state_dict().values(), *lessons.plain(0).targets.values()):
         digest.update(tensor.float().numpy(force=True).tobytes())
@@ -135,8 +143,8 @@ def _remarks(history: History, plan: Plan) -> Iterator[str]:
         )
     if history.adopted:
         yield (
-            "Training went on from a checkpoint of an earlier release. Its steps and its loss fit "
-            "this run, but its other options and its seed cannot be checked."
+            "Training went on from a checkpoint of an earlier release. Its steps and its weights "
+            "fit this run, but its samples, other options and seed cannot be checked."
         )
     if history.hurried:
         yield (

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnxshrink.data.labels import IGNORED, class_labels
 from onnxshrink.data.padding import real_rows
-from onnxshrink.metrics.classes import IGNORED, class_labels
+from onnxshrink.data.samples import Batch
+from onnxshrink.evaluation.metrics.error import Error
+from onnxshrink.evaluation.pairs import Pair
 from onnxshrink.train.lessons import Lesson
+from onnxshrink.train.tensors import to_array
 
 #: Takes the student's value, the teacher's in the same shape, and their lesson.
 Loss: TypeAlias = Callable[[Tensor, Tensor, Lesson], Tensor]
 
 _MASKED = 1e30
-_GAP = 6.0  # Columns are weighed apart if their sizes differ by this factor.
-_DENSE = 0.25  # A column that is zero more often says too little about its size.
+_LEAST_VARIANCE = 1e-20  # Below this, a value is constant.
 
 
 def real_part(value: Tensor, lesson: Lesson) -> Tensor:
@@ -50,41 +53,36 @@ class SquaredError:
     variance: Tensor  #: A scalar, or one per column.
 
     @classmethod
-    def fit(cls, name: str, lessons: Sequence[Lesson], by_column: bool) -> SquaredError:
-        """``by_column`` keeps large columns (pixel boxes) from drowning small ones (scores)."""
-        values = [_unmasked(x.targets[name], x.targets[name], x)[1] for x in lessons]
-        flat = torch.cat([value.reshape(-1) for value in values])
-        variance = _mean((flat - _mean(flat)).square()).maximum(1e-6 * _mean(flat.square()))
-        variance = variance.where(variance > 0, 1.0)
-        found = [_column_variances(values, axis, variance) for axis in (1, -1) if by_column]
-        return cls(max([variance, *found], key=lambda v: float(v.max() / v.min())))
+    def fit(cls, metric: Error, lessons: Sequence[Lesson]) -> SquaredError:
+        """With the metric's own spreads, along the axis on which they differ most."""
+        pairs, target = [], lessons[0].targets[metric.output]
+        for lesson in lessons:
+            feed = {name: to_array(value) for name, value in lesson.inputs.items()}
+            values = {metric.output: to_array(lesson.targets[metric.output])}
+            pairs.append(Pair(Batch(feed, mask=lesson.mask), values, values))
+        cut = max(metric.fitted(pairs).cuts, key=lambda x: x.variance.max() / x.variance.min())
+        variance = torch.from_numpy(cut.variance).to(target)
+        variance = variance.where(variance > _LEAST_VARIANCE, 1.0)
+        if len(variance) == 1:
+            return cls(variance[0])
+        return cls(variance.reshape(-1, *[1] * max(target.ndim - 1 - cut.axis, 0)))
 
     def __call__(self, actual: Tensor, expected: Tensor, lesson: Lesson) -> Tensor:
         actual, expected = _unmasked(actual, expected, lesson)
-        if self.variance.ndim and expected.shape[-self.variance.ndim] == len(self.variance):
+        rank = self.variance.ndim
+        if 0 < rank <= expected.ndim and expected.shape[-rank] == len(self.variance):
             return _mean((actual - expected).square() / self.variance)
         error = functional.mse_loss(actual, expected, reduction="sum") / max(expected.numel(), 1)
         return error / self.variance.mean()
 
 
-def _column_variances(values: list[Tensor], axis: int, overall: Tensor) -> Tensor:
-    """One variance per column along ``axis``, shaped to broadcast, if their sizes call for it."""
-    if any(v.ndim < 2 or not v.numel() for v in values) or len({v.shape[axis] for v in values}) > 1:
-        return overall
-    columns = torch.cat([value.movedim(axis, 0).flatten(1) for value in values], dim=1)
-    squares = columns.square().mean(1)
-    dense = ((columns != 0).float().mean(1) >= _DENSE) & (squares > 1e-12 * squares.max())
-    if not dense.any() or squares[dense].max() < _GAP**2 * squares[dense].min():
-        return overall
-    variances = columns.var(1, correction=0).maximum(0.01 * squares).where(dense, overall)
-    return variances.reshape(-1, *[1] * (values[0].ndim - 1 - axis % values[0].ndim))
-
-
-def cosine_error(actual: Tensor, expected: Tensor, lesson: Lesson) -> Tensor:
+def cosine_error(actual: Tensor, expected: Tensor, lesson: Lesson, first: bool = False) -> Tensor:
     """Twice one minus the cosine of the embeddings, as the metric pools them."""
 
     def embed(value: Tensor) -> Tensor:
-        if value.ndim == 3:
+        if value.ndim == 3 and first:
+            value = value[:, 0]
+        elif value.ndim == 3:
             if lesson.mask is not None and lesson.mask.shape == value.shape[:2]:
                 value = value.where(torch.from_numpy(lesson.mask).to(value.device)[..., None], 0)
             value = value.sum(1)
@@ -93,23 +91,12 @@ def cosine_error(actual: Tensor, expected: Tensor, lesson: Lesson) -> Tensor:
     return _mean((embed(actual) - embed(expected)).square().sum(1))
 
 
-def _classes_last(scores: Tensor) -> Tensor:
-    if scores.ndim < 2:
-        return scores.reshape(-1, 1)
-    return scores.movedim(1, -1) if scores.ndim > 3 else scores
-
-
-def are_probabilities(values: Sequence[Tensor]) -> bool:
-    """Whether some class scores are probabilities and not logits."""
-    return all(
-        bool(((scores >= 0) & (scores <= 1)).all())
-        and (scores.shape[-1] == 1 or bool(((scores.sum(-1) - 1).abs() < 0.01).all()))
-        for scores in map(_classes_last, values)
-    )
+def classes_last(scores: Tensor, axis: int | None) -> Tensor:
+    """Without an axis of classes, each entry is one score for two."""
+    return scores[..., None] if axis is None else scores.movedim(axis, -1)
 
 
 def _logits(scores: Tensor, probabilities: bool) -> Tensor:
-    scores = _classes_last(scores)
     if scores.shape[-1] == 1:  # One score for two classes.
         scores = torch.cat([1 - scores if probabilities else 0 * scores, scores], dim=-1)
     return scores.clamp(min=1e-30).log() if probabilities else scores.clamp(min=-_MASKED)
@@ -122,9 +109,11 @@ class SoftLabels:
     temperature: float
     alpha: float
     probabilities: tuple[bool, bool]  #: Whether the student gives them, and the teacher.
+    axis: int | None = -1  #: Of the classes.
 
     def __call__(self, actual: Tensor, expected: Tensor, lesson: Lesson) -> Tensor:
-        both = list(map(_logits, (actual, expected), self.probabilities))
+        scores = (classes_last(each, self.axis) for each in (actual, expected))
+        both = list(map(_logits, scores, self.probabilities))
         shape = tuple(both[0].shape)
         student, teacher = (real_part(logits, lesson).reshape(-1, shape[-1]) for logits in both)
         new, old = ((logits / self.temperature).log_softmax(1) for logits in (student, teacher))

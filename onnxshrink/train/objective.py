@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from onnxshrink.metrics.base import Metric
-from onnxshrink.metrics.cosine import Cosine
-from onnxshrink.metrics.perplexity import Perplexity
-from onnxshrink.metrics.top1 import Top1
+from onnxshrink.data.labels import are_probabilities
+from onnxshrink.evaluation.metrics.base import Metric
+from onnxshrink.evaluation.metrics.cosine import Cosine
+from onnxshrink.evaluation.metrics.decisions import ClassScores
+from onnxshrink.evaluation.metrics.error import Error
 from onnxshrink.ranks import rank_count
 from onnxshrink.train.lessons import Lesson
-from onnxshrink.train.losses import Loss, SoftLabels, SquaredError, are_probabilities, cosine_error
+from onnxshrink.train.losses import Loss, SoftLabels, SquaredError, classes_last, cosine_error
 from onnxshrink.train.plan import Plan
 from onnxshrink.train.student import Student
+from onnxshrink.train.tensors import to_array
 
 _Terms = list[tuple[str, Loss]]
 
 
 class Objective(nn.Module):
-    """The losses follow the metric. The ``examples`` set the scale of each.
+    """The losses follow the metrics. The ``examples`` set the scale of each.
 
     Attributes:
         damage: About the relative error of the student's outputs before training.
@@ -31,7 +34,7 @@ class Objective(nn.Module):
     def __init__(
         self,
         student: Student,
-        metric: Metric,
+        metrics: Sequence[Metric],
         plan: Plan,
         features: Sequence[str],
         examples: Sequence[Lesson],
@@ -41,17 +44,30 @@ class Objective(nn.Module):
         self._names = [name for name in student.graph.output_names if name in examples[0].targets]
         with torch.no_grad():
             found = [self._values(lesson, self._cuts, blockwise=False) for lesson in examples]
-        errors: _Terms = [(name, SquaredError.fit(name, examples, True)) for name in self._names]
-        self._inner: _Terms = [(name, SquaredError.fit(name, examples, False)) for name in features]
-        self._outer = list(errors)
-        if isinstance(metric, Cosine):
-            self._outer += [(name, cosine_error) for name in self._names]
-        elif isinstance(metric, Top1 | Perplexity):
-            name, sides = metric.output, (found, [lesson.targets for lesson in examples])
-            new, old = (are_probabilities([each[name] for each in side]) for side in sides)
-            alpha = plan.alpha if isinstance(metric, Top1) else 0.0
-            self._outer = [term for term in errors if term[0] != name]
-            self._outer.append((name, SoftLabels(plan.temperature, alpha, (new, old))))
+        own = {x.output: x for x in metrics if isinstance(x, Error)}
+        errors: _Terms = [
+            (name, SquaredError.fit(own.get(name) or Error(name, pooled=True), examples))
+            for name in self._names
+        ]
+        whole = (Error(name, pooled=True, columns=False) for name in features)
+        self._inner: _Terms = [(x.output, SquaredError.fit(x, examples)) for x in whole]
+        self._outer: _Terms = []
+        for name, error in errors:
+            judges = [metric for metric in metrics if name in metric.outputs]
+            scores = next((x for x in judges if isinstance(x, ClassScores)), None)
+            if scores is None or name in own:
+                self._outer.append((name, error))
+            if scores is not None:
+                sides = found, [lesson.targets for lesson in examples]
+                new, old = (_are_probabilities([x[name] for x in each], scores) for each in sides)
+                alpha = plan.alpha if scores.teaches_labels else 0.0
+                self._outer.append(
+                    (name, SoftLabels(plan.temperature, alpha, (new, old), scores.axis))
+                )
+            for embedding in (x for x in judges if isinstance(x, Cosine)):
+                self._outer.append(
+                    (name, partial(cosine_error, first=embedding.pooling == "first"))
+                )
 
         @torch.no_grad()
         def at_first(terms: _Terms) -> float:
@@ -85,6 +101,11 @@ class Objective(nn.Module):
             values |= graph.run(given, [name])
             given[name] = values[name].detach()
         return values | graph.run(given, self._names)
+
+
+def _are_probabilities(values: Sequence[Tensor], metric: ClassScores) -> bool:
+    """A student may give logits where its teacher gives probabilities."""
+    return all(are_probabilities(to_array(classes_last(each, metric.axis))) for each in values)
 
 
 def _total(terms: _Terms, values: dict[str, Tensor], lesson: Lesson) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
@@ -11,18 +10,18 @@ from pydantic import Field
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.errors import UsageError
+from onnxshrink.progress import OutOfTime
 from onnxshrink.ranks import rank_count
 from onnxshrink.settings import Settings
 
 from ..finetune import Finetune, can_train
 from .board import Board
-from .clock import Clock, OutOfTime
-from .finisher import GENTLE, unfitted
+from .clock import Clock
+from .finisher import QUICK, unfitted
 from .search import Search
 from .targets import reach_size, reach_speedup
 
-#: Of the limit, what the search leaves unused: the best of many looks better than it is.
-_MARGIN = 0.1
+_UNGATED_AIM = 0.9  # The share of the default budget that the search aims at with the gate off.
 
 
 class Auto(Pass):
@@ -62,15 +61,12 @@ class Auto(Pass):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         job, settings = context.job, context.job.settings
-        limits = (context.budget, job.limit, job.metric.default_limit)
-        limit = next((each for each in limits if each is not None), None)
-        if limit is None and not settings.targeted:
+        if not (job.gated or job.task.lead.default_limit or settings.targeted):
             raise UsageError("auto needs a budget to search within. Give --max-drop a number.")
         clock = Clock(job)
         # A target is reached whatever that costs, and the gate then has its say.
-        aim = None if settings.targeted and job.limit is None else limit
-        aim = aim and aim * (1 - _MARGIN)
-        inner = Context(replace(job, track=clock.track), aim, wary=True, probed=context.probed)
+        aim = None if settings.targeted and not job.gated else context.budget or _UNGATED_AIM
+        inner = Context(job.tracked(clock.track), aim, probed=context.probed)
         board = Board(model, job)
         trains = can_train(model, context) if self.train is None else self.train
         search = Search(inner, board, clock, trains)
@@ -90,5 +86,5 @@ class Auto(Pass):
             search.retreats.clear()  # They would search on.
         if job.fit is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
-        spares = [partial(unfitted, step, board.start, job) for step in GENTLE]
+        spares = [partial(unfitted, x, board.start, job.until(job.deadline)) for x in QUICK[1:]]
         return board.outcome(notes, search.retreats, spares)

@@ -16,10 +16,9 @@ from onnxshrink.graph.interface import restore_interface
 from onnxshrink.graph.io import file_size
 from onnxshrink.graph.lowering import lower
 from onnxshrink.job import Job
+from onnxshrink.progress import OutOfTime
 from onnxshrink.report.record import Point
 from onnxshrink.runtime import timing
-
-from .clock import OutOfTime
 
 logger = logging.getLogger(__name__)
 

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from onnxshrink.job import Job
-
-T = TypeVar("T")
+from onnxshrink.progress import until
 
 _LEAST_RESERVE, _MOST_RESERVE = 0.03, 0.5  # Shares of the limit.
 _TIMING = 1.5  # Seconds, for the last model of the search and for the report.
 _CHECKS_TO_END = 4  # Judging, timing and saving take about this many checks of quality.
-
-
-class OutOfTime(Exception):
-    """Unwinds the search."""
 
 
 class Clock:
@@ -24,20 +17,17 @@ class Clock:
 
     def __init__(self, job: Job) -> None:
         self._job, self._check_seconds = job, 0.0
+        self.track = until(job.track, self._end)
 
     def saw_check(self, seconds: float) -> None:
         """Note how long it took to measure a model."""
         self._check_seconds = max(self._check_seconds, seconds)
 
-    def left(self) -> float:
+    def _end(self) -> float:
         job, limit = self._job, self._job.settings.time_limit
         more = max(len(job.judge.samples) / len(job.tune.samples), 1)
         reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit) + _TIMING
-        return job.deadline - min(reserve, _MOST_RESERVE * limit) - time.monotonic()
+        return job.deadline - min(reserve, _MOST_RESERVE * limit)
 
-    def track(self, items: Sequence[T], label: str, /) -> Iterator[T]:
-        """Every long loop goes through here."""
-        for item in self._job.track(items, label):
-            if self.left() < 0:
-                raise OutOfTime
-            yield item
+    def left(self) -> float:
+        return self._end() - time.monotonic()

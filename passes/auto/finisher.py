@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from onnxshrink.context import Context
-from onnxshrink.contract import Outcome
+from onnxshrink.contract import Outcome, Pass
 from onnxshrink.graph import fake
 from onnxshrink.graph.layers import Kind, find_layers
 from onnxshrink.graph.lowering import lower
@@ -22,23 +22,24 @@ from .clock import Clock
 
 _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
-#: They keep all float kernels.
-GENTLE = (Quant(mode="weight-only"), Quant(mode="float16"))
+QUICK = Quant().stand_ins()
 
 
-def unfitted(step: Quant, draft: Outcome, job: Job) -> Outcome:
+def unfitted(step: Pass, draft: Outcome, job: Job) -> Outcome:
     return draft.then(step, step.run(draft.model.clone(), Context(replace(job, fit=None), None)))
 
 
 class Finisher:
-    """``context.budget`` is the drop to aim at."""
+    """``context.budget`` is the share of the budget to aim at."""
 
     def __init__(self, context: Context, board: Board, clock: Clock) -> None:
         self.context, self.board, self.clock = context, board, clock
         self._for_size = context.job.settings.goal == "size"
+        #: Whether there are samples, and of every class, so that what they do not use can go.
+        self.sees_all = context.for_search().job.fit is not None
         self._finish_seconds = 0.0
         self._quantizer: Quantizer | None = None
-        self._quick = [Quant(rounding="nearest"), *GENTLE]
+        self._quick = list(QUICK)
 
     def make_sure(self) -> None:
         """Have something in hand where time may run out before the first careful result."""
@@ -55,12 +56,12 @@ class Finisher:
 
     def enter(self, finished: Outcome) -> Entry:
         start, budget = time.monotonic(), self.context.budget
-        drop = self.context.drop(finished.model)
+        drop = self.context.spent(finished.model)
         self.clock.saw_check(time.monotonic() - start)
         return self.board.enter(finished, drop, budget is None or drop <= _OVERSHOOT * budget)
 
     def quantizer(self, draft: Outcome, context: Context) -> Quantizer:
-        narrow = self._for_size and context.job.fit is not None
+        narrow = self._for_size and self.sees_all
         return Quantizer(Quant(), draft.model.clone(), context, narrow)
 
     def finish(self, draft: Outcome, backing_off: bool = True) -> Entry:
@@ -71,7 +72,7 @@ class Finisher:
             context = replace(self.context.share(1), keep_kernels=keep_kernels)
             context.budget = context.budget if backing_off else None
             self._quantizer = quantizer = self.quantizer(draft, context)
-            if self._for_size and context.budget and context.job.fit is not None:
+            if self._for_size and context.budget and self.sees_all:
                 wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE), self._quickly)
                 if self.board.best is self.board.input:
                     self.enter(draft.then(Quant(), wide))

@@ -48,10 +48,10 @@ class Search(Finisher):
     def spend_budget(self) -> None:
         draft, context = self.board.start, self.context
         self.make_sure()
-        if context.job.fit is None:
+        if not self.sees_all:
             draft = draft.then(Svd(), Svd().run(draft.model.clone(), context.share(0.9)))
         entry = self.finish(draft)
-        if context.job.fit is None or not context.budget:
+        if not self.sees_all or not context.budget:
             return
         room = 1 - self._spent(entry.point.drop)
         if not self._for_size:
@@ -75,9 +75,9 @@ class Search(Finisher):
         return draft, entry
 
     def _spent(self, drop: float) -> float:
-        """As a share of the budget, in which the parts add up."""
+        """As a share of what the search may use."""
         assert self.context.budget
-        return float((drop / self.context.budget) ** self.context.job.metric.power)
+        return drop / self.context.budget
 
     def offers(self, draft: Outcome, entry: Entry) -> Offers:
         """Priced as in ``entry``, the finished form of the draft."""
@@ -93,7 +93,7 @@ class Search(Finisher):
         """
         shapes = offers.ladder
         rung = min(max(shapes.rung_damaging(_FIRST_GUESS), 1), shapes.top)
-        return shapes.damages[rung], self.context.drop(offers.build(shapes.plan(rung)).model)
+        return shapes.damages[rung], self.context.spent(offers.build(shapes.plan(rung)).model)
 
     def _size_share(self, entry: Entry, offers: Offers) -> tuple[float, float]:
         """The share of the budget with which thinning saves more than bits do, and its damage."""
@@ -120,7 +120,7 @@ class Search(Finisher):
 
         def attempt(plan: Plan[Shape]) -> tuple[tuple[Outcome, float], float]:
             thinned, damage = offers.build(plan), ladder.damage(plan)
-            used = self._spent(self.context.drop(thinned.model)) / share
+            used = self._spent(self.context.spent(thinned.model)) / share
             logger.info("Thinning with damage %.2g used %.2f", damage, used)
             units.append(damage / min(max(used, 0.1), 1e3))
             return (thinned, damage), used
@@ -166,7 +166,7 @@ class Search(Finisher):
             thinned = offers.build(ladder.plan(rung))
             trial = self.train(thinned)
             before, used = (
-                self._spent(self.context.drop(x.model)) / share for x in (thinned, trial)
+                self._spent(self.context.spent(x.model)) / share for x in (thinned, trial)
             )
             logger.info("A step to %.2f used %.2f, and %.2f when trained", left, before, used)
             if used > max(1, _FEEBLE * before):

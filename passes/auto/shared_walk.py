@@ -16,7 +16,7 @@ from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.runtime.walk import Walk
 from onnxshrink.solve.moments import Moments
 
-from ..prune.probe import damage_of, probe_gate
+from ..prune.probe import probe_gate
 from ..prune.scores import EFFORT
 from ..prune.site import Site
 from ..svd import ranks
@@ -62,6 +62,6 @@ class SharedWalk(Walk):
         twin = Target([twins[layer.name] for layer in target.readers], target.spatial)
         twin.split(Editor(model), rank, evidence)
         remove_unused(model)
-        sensitivity = damage_of(model, self._gate) / max(float(lost[rank]), 1e-12)
+        sensitivity = self._gate.estimated_error(model) / max(float(lost[rank]), 1e-12)
         self._context.probed[name] = sensitivity
         self.damages[name] = sensitivity * lost

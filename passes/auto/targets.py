@@ -53,7 +53,7 @@ def reach_size(search: Search, size: int) -> None:
     shapes, fixed = offers.ladder, max(entry.point.bytes - widths.costs[0], 0)
     if not shapes.top:
         return
-    per_shape, wanted, tried = _rate(search, *search.probe(offers)), _AIM * size, {0}
+    per_shape, wanted, tried = _rate(*search.probe(offers)), _AIM * size, {0}
 
     def harm(rung: int) -> tuple[float, int]:
         bits = widths.rung_costing(wanted * shapes.costs[0] / shapes.costs[rung] - fixed)
@@ -69,16 +69,15 @@ def reach_size(search: Search, size: int) -> None:
         draft = offers.build(shapes.plan(rung))
         draft = search.train(draft) if search.trains else draft
         quantizer, entry = _wide(search, draft)
-        per_shape = _rate(search, shapes.damages[rung], entry.point.drop)
+        per_shape = _rate(shapes.damages[rung], entry.point.drop)
         per_bit = _narrow(search, draft, quantizer, entry, size) or per_bit
         if (shortfall := board.shortfall(board.best)) > 1:
             wanted *= _CLOSE_ENOUGH / shortfall
 
 
-def _rate(search: Search, damage: float, drop: float, before: float = 0.0) -> float:
-    """The loss for each unit of damage, on the scale on which losses add up."""
-    power = search.context.job.metric.power
-    return float(min(max(drop**power - before**power, 1e-9), 1e9) / max(damage, 1e-12))
+def _rate(damage: float, drop: float, before: float = 0.0) -> float:
+    """The loss for each unit of damage."""
+    return min(max(drop - before, 1e-9), 1e9) / max(damage, 1e-12)
 
 
 def _wide(search: Search, draft: Outcome) -> tuple[Quantizer, Entry]:
@@ -96,4 +95,4 @@ def _narrow(search: Search, draft: Outcome, quantizer: Quantizer, wide: Entry, s
         wanted = ladder.costs[rung] + _AIM * size - entry.point.bytes
         rung = ladder.rung_costing(wanted) or ladder.top
         entry = search.enter(draft.then(Quant(), quantizer.build(ladder.plan(rung))))
-    return _rate(search, ladder.damages[rung], entry.point.drop, wide.point.drop) if rung else 0.0
+    return _rate(ladder.damages[rung], entry.point.drop, wide.point.drop) if rung else 0.0

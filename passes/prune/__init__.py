@@ -11,7 +11,7 @@ import onnx_ir as ir
 from pydantic import Field
 
 from onnxshrink.allocator import Plan
-from onnxshrink.context import Context
+from onnxshrink.context import UNSEEN, Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import cost
 from onnxshrink.graph.io import tensor_bytes
@@ -70,11 +70,12 @@ class Prune(Pass):
         return {**site.reasons(""), **dict.fromkeys(free)}
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        site, blind = Site.survey(model, context), context.job.fit is None
+        site = context.once("site", lambda: Site.survey(model, context))
+        blind = context.job.fit is None
         self.check_plan({group.name for group in site.groups})
         searching = self.keep is None and self.plan is None and context.budget is not None
-        if not site.groups or (blind and searching):
-            return Outcome(model, untouched=site.reasons(_NO_DATA), plan={})
+        if not site.groups or (searching and context.for_search().job.fit is None):
+            return Outcome(model, untouched=site.reasons(_NO_DATA if blind else UNSEEN), plan={})
         score = self.score
         if score in ("auto", "error"):
             score = "l1" if blind else "error"
@@ -82,7 +83,7 @@ class Prune(Pass):
         planned = amounts.planned(site, self.plan or {})
         ranked = rank(site, score, context)
         if searching or not even:
-            rankings = calibrate(site, ranked, context)
+            rankings = context.once("rankings", lambda: calibrate(site, ranked, context))
         else:
             rankings = {group.name: replace(ranking, fits={}) for group, ranking in ranked}
         refit = score == "error" if self.refit is None else self.refit

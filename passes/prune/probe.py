@@ -13,16 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array
+from onnxshrink.calibration.sensitivity import MAX_PROBES, UNTOUCHABLE
 from onnxshrink.context import Context
-from onnxshrink.gate import Gate
+from onnxshrink.evaluation.gate import WORST, Gate
 from onnxshrink.graph.channels.groups import Group, Tap
 from onnxshrink.graph.edit import Editor, assign, content
 from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.graph.recurrent import affine
-from onnxshrink.metrics.error import Error
-from onnxshrink.progress import silent
-from onnxshrink.runtime.sensitivity import MAX_PROBES, UNTOUCHABLE, WORST
 
 from .scores import Fit, Ranking, Rankings
 from .site import Site
@@ -38,16 +36,11 @@ def probe_gate(model: ir.Model, context: Context, probes: int) -> Gate:
     assert job.fit is not None
     steering = replace(job.tune.samples, tokens=job.fit.tokens).head(_MOST)
     samples = job.afford(steering, _WORK / min(probes, MAX_PROBES), _LEAST)
-    return Gate(model, Error(), samples, silent)
-
-
-def damage_of(changed: ir.Model, gate: Gate) -> float:
-    """The square of the ``error`` metric, as a fraction."""
-    return min((gate.measure(changed, "").drop / 100) ** 2, WORST)
+    return job.probe_gate(model, samples)
 
 
 def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Context) -> Rankings:
-    """Scale each ranking's errors to the square of the ``error`` metric, as a fraction.
+    """Scale each ranking's errors to the estimated error at the model's outputs.
 
     Of very many groups only some are probed, and each other takes the last factor that was found.
     """
@@ -81,7 +74,7 @@ def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> tup
     for share in _KEEPS:
         kept = max(round(share * group.size), 1)
         if (error := ranking.errors[gone:-kept].sum()) > 0:
-            before, damage = damage, damage_of(_masked(model, group, ranking, kept), gate)
+            before, damage = damage, gate.estimated_error(_masked(model, group, ranking, kept))
             factors[gone:] = max((damage - before) / error, factors[-1])
             gone = group.size - kept
         if damage > _TELLING:

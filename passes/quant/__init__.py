@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 import onnx_ir as ir
@@ -15,6 +16,8 @@ from onnxshrink.solve.ranges import RangeMethod
 
 from ..gridding import NOT_PACKED
 from .search import Quantizer, parsed
+
+_FEEDBACK_LEAVES = 0.7  # About the share of the loss of plain rounding that error feedback leaves.
 
 
 class Quant(Pass):
@@ -73,22 +76,37 @@ class Quant(Pass):
             raise ValueError("mode=float16 stores no integers. Leave bits and blocks out.")
         return self
 
+    def adapts(self) -> bool:
+        return super().adapts() and self.mode == "auto"
+
+    def need(self, model: ir.Model, context: Context) -> float:
+        """What integer kernels cost the whole model. No other use of the budget gains as much."""
+        quick = self.model_copy(update={"rounding": "nearest"})
+        quantizer = Quantizer(quick, model.clone(), context, narrow=False)
+        return _FEEDBACK_LEAVES * context.spent(quantizer.boldest(context).model)
+
+    def stand_ins(self) -> Sequence[Pass]:
+        quick = self.model_copy(update={"rounding": "nearest"})
+        if self.adapts():
+            return quick, *(
+                quick.model_copy(update={"mode": x}) for x in ("weight-only", "float16")
+            )
+        return () if self.mode == "static" else (quick,)
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
         job, wanted = context.job, parsed(self.plan)
         if self.mode == "static" and job.fit is None:
             raise UsageError("quant:mode=static needs samples. Give --data, or use mode=dynamic.")
         # Made-up inputs cannot vouch for fewer bits.
         free = self.bits is None and self.mode != "float16" and self.plan is None
-        mixed = (
-            free and job.settings.goal == "size" and job.fit is not None and bool(context.budget)
-        )
+        mixed = free and job.settings.goal == "size" and bool(context.budget)
+        mixed = mixed and context.for_search().job.fit is not None
         narrow = mixed or any(t.bits < 8 for t in wanted.values()) or (self.bits or 8) < 8
         quantizer = Quantizer(self, model, context, narrow)
         if self.plan is not None:
             self.check_plan({candidate.lead.name for candidate in quantizer.survey.candidates})
             return quantizer.build(quantizer.survey.following(wanted))
         if mixed:
-            context.wary = True
             wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE))
             outcome = quantizer.narrowest(wide, context)
             if outcome is not wide:

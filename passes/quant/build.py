@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxshrink.allocator import Plan
+from onnxshrink.calibration.raw_features import UNKNOWN_SCALE
 from onnxshrink.contract import Outcome
 from onnxshrink.graph import fake
 from onnxshrink.graph.block_kernels import can_serve
@@ -127,8 +128,10 @@ class Builder:
             fake.set_kernel(layer, Kernel.INTEGER)
 
     def _describe(self, outcome: Outcome, candidate: Candidate, treatment: Treatment) -> None:
-        mode, boldest = treatment.mode, self.survey.offered(candidate)[0].mode
+        mode = treatment.mode
+        boldest = None if candidate.raw else self.survey.offered(candidate)[0].mode
         why = "as planned" if self.survey.options.plan is not None else _BACKED_OFF
+        why = UNKNOWN_SCALE if candidate.raw else why
         if candidate.lead.kind is Kind.OTHER and candidate.modes and mode is not Mode.DYNAMIC:
             why = "the integer LSTM takes both weights, or neither"
         for layer in candidate.readers:

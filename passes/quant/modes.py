@@ -66,6 +66,7 @@ class Candidate:
     modes: list[Mode] = field(default_factory=list)
     why_not_integer: str = ""
     block: int = 0  #: The inputs that share a scale; 0 for all.
+    raw: bool = False  #: Whether it reads features of unknown scale that no sample shows.
 
     @property
     def gridded(self) -> bool:

@@ -12,7 +12,9 @@ import onnx_ir as ir
 from onnxshrink.allocator import Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Later, Outcome
+from onnxshrink.evaluation.evidence import Assessment
 from onnxshrink.graph.layers import Kind
+from onnxshrink.progress import OutOfTime
 
 from .build import Builder
 from .ladders import Ladders
@@ -22,6 +24,9 @@ from .survey import Survey, is_decoder
 if TYPE_CHECKING:
     from . import Quant
 
+#: Fixed ranges are taken to clip where other sizes or states use this many times the budget that
+#: the samples do, and more than a negligible share of it.
+_CLIPS, _NEGLIGIBLE = 2.0, 0.2
 _FIRST_BITS = 4.0
 _RETREATS = (0.5, 0.15)  # Shares of the damage.
 _FIRST_GUESS = 0.04**2  # Damage: the squared relative error at the outputs.
@@ -48,7 +53,7 @@ class Quantizer:
         ``on_miss`` is called ahead of a search for the layers to back off, which may take long.
         """
         survey = self.survey
-        boldest = self.build(survey.boldest())
+        boldest = self.boldest(context)
         if context.budget is None or survey.options.mode != "auto":
             return boldest
         if (used := context.used(survey.model, boldest.model)) <= 1:
@@ -64,6 +69,21 @@ class Quantizer:
         if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
             guess = min(guess, _FIRST_GUESS)
         return context.search(survey.model, ladder, self.build, guess)
+
+    def boldest(self, context: Context) -> Outcome:
+        """Each layer on its fastest kernel, unless fixed ranges fail at other sizes or states."""
+        survey = self.survey
+        boldest = self.build(survey.boldest())
+        if context.budget is None or survey.options.mode != "auto":
+            return boldest
+        scores = context.score(boldest.model).scores
+        given, derived = (
+            Assessment([x for x in scores if bool(x.condition) == each]).share()
+            for each in (False, True)
+        )
+        if derived > max(_CLIPS * given, _NEGLIGIBLE) and survey.bar_static_products():
+            return self.build(survey.boldest())
+        return boldest
 
     def _in_blocks(self) -> Outcome | None:
         """A decoder's outliers spare a kernel that rounds block by block, and that stays fast."""
@@ -99,7 +119,11 @@ class Quantizer:
         def build(plan: Plan[Treatment]) -> Outcome:
             return wide if plan == ladder.plan(0) else self.build(plan)
 
-        narrow = context.search(model, ladder, build, guess, fine=True)
+        try:
+            narrow = context.search(model, ladder, build, guess, fine=True)
+        except OutOfTime:
+            wide.notes.append("The time limit left no time to look for fewer bits.")
+            return wide
         if narrow is not wide:
             used = context.used(model, narrow.model) - context.used(model, wide.model)
             damage = ladder.damage(parsed(narrow.plan))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from onnxshrink.allocator import Plan
+from onnxshrink.calibration import raw_features
 from onnxshrink.context import Context
 from onnxshrink.data.samples import Samples
 from onnxshrink.errors import UsageError
@@ -17,7 +18,6 @@ from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Kind, Layer, sift
 from onnxshrink.graph.opset import raise_opset
 from onnxshrink.graph.widen import widen
-from onnxshrink.metrics.perplexity import Perplexity
 from onnxshrink.runtime.calibrate import sketch_activations
 from onnxshrink.solve.ranges import ActivationGrid, Sketch, fit_range
 
@@ -42,7 +42,7 @@ _USUAL_BLOCK = 32
 
 def is_decoder(model: ir.Model, context: Context) -> bool:
     cached = any("past" in name_of(value) for value in model.graph.inputs)
-    return cached or isinstance(context.job.metric, Perplexity)
+    return cached or context.job.task.predicts_tokens
 
 
 class Survey:
@@ -55,6 +55,9 @@ class Survey:
         self.options, self.model, self.context = options, model, context
         self._job = context.job
         self.sketches: dict[str, Sketch] = {}
+        chosen = options.mode == "auto" and (context.budget is not None or options.plan is not None)
+        #: Whether the samples lack some classes, whose activations may have other ranges.
+        self.partial = chosen and context.job.fit is not None and bool(context.job.unseen())
         self.grid = cache(self._fit_grid)
         kernels = options.mode in ("auto", "static", "dynamic") and not context.keep_kernels
         if kernels and any(x.dtype == ir.DataType.FLOAT16 for x in context.layers(model)[0]):
@@ -107,8 +110,29 @@ class Survey:
             if stated == Mode.STATIC or fixed:
                 candidate.bar("it has no fixed range", Mode.DYNAMIC)
             self.candidates.append(candidate)
+        if self.partial:
+            self.bar_static_products()
+        if options.adapts():
+            self._spare_raw_features()
         if stated is None:
             modes.bar_slow_modes(self.candidates, self.model, self.shapes)
+
+    def bar_static_products(self) -> bool:
+        """Let each product find its ranges as it runs. Returns whether any had fixed ones."""
+        both = [c for c in self.candidates if c.modes == [Mode.STATIC, Mode.DYNAMIC]]
+        for candidate in both:
+            candidate.bar("", Mode.STATIC)
+        return bool(both)
+
+    def _spare_raw_features(self) -> None:
+        """No sample vouches for these layers, and made-up inputs resemble no real features."""
+        job, raw = self._job, raw_features.raw_readers(self.model)
+        unreached = set() if job.tune.samples.synthetic else job.unreached(self.model)
+        for candidate in self.candidates:
+            readers = (x for x in candidate.readers if x.node in raw)
+            if any(job.tune.samples.synthetic or x.name in unreached for x in readers):
+                candidate.bar(raw_features.UNKNOWN_SCALE)
+                candidate.raw = True
 
     def _stated_bits(self, candidate: Candidate) -> float:
         """The fixed width that an option or a plan gives the weight, or else 8."""
@@ -153,7 +177,7 @@ class Survey:
                 ends = [layer.input, *[fake.clamped(layer.output)] * (layer.kind is Kind.CONV)]
                 if not all(self.usable(value) for value in ends):
                     candidate.bar("it sees masks or values that are not finite")
-        if self.options.equalize:
+        if self.options.equalize and not self.partial:
             free = [layer for c in self.candidates if not c.gridded for layer in c.readers]
             share = _FEEDBACK_SHARE if self.options.rounding == "feedback" else 1.0
             per_channel = self.options.granularity != "tensor"
@@ -197,6 +221,14 @@ class Survey:
         """Boldest first. A stated width is obeyed, so only the kernel is left to choose."""
         options, bits = self.options, self.options.bits or 8
         half = [Mode.HALF] * (candidate.fits_half and candidate.worth_storing(8))
+        if candidate.raw:
+            stored = [Mode.WEIGHT_ONLY] if candidate.worth_storing(8) else []
+            safe = (
+                x
+                for x in (*stored, *half)
+                if raw_features.keeps_columns(candidate.lead, x is Mode.HALF)
+            )
+            return [Treatment(mode) for mode in (*safe, Mode.FLOAT)]
         if options.mode == "float16":
             return [Treatment(mode) for mode in (*half, Mode.FLOAT)]
         stored = [Mode.WEIGHT_ONLY] * candidate.worth_storing(bits)

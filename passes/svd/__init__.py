@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal, Self
 
 import onnx_ir as ir
@@ -85,8 +86,11 @@ class Svd(Pass):
             outcome = build(dict.fromkeys(targets, _NO_FASTER) | plan)
             outcome.notes += notes
             return outcome
-        ladder = Ladder(ranks.within_budget(model, targets, context))
-        return context.search(model, ladder, build, _FIRST_GUESS)
+        seeing = context.for_search()
+        key = f"choices, {context.keep_kernels}"
+        choices = context.once(key, lambda: ranks.within_budget(model, targets, seeing))
+        split = partial(self._build, model, targets, context=seeing)
+        return context.search(model, Ladder(choices), split, _FIRST_GUESS)
 
     def _build(
         self, model: ir.Model, targets: dict[str, Target], plan: Plan[int | str], context: Context

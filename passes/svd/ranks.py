@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxshrink.allocator import Choice, Ladder, Plan
 from onnxshrink.arrays import Array, Shapes
+from onnxshrink.calibration.raw_features import UNKNOWN_SCALE, raw_readers
 from onnxshrink.context import Context
 from onnxshrink.contract import Choices
 from onnxshrink.errors import UsageError
@@ -161,9 +162,12 @@ def within_budget(
             ranks[name], reasons[name] = [], _UNREACHED
     spectra = _spectra(model, {name: t for name, t in targets.items() if ranks[name]}, context)
     if context.job.fit is None:
+        raw = raw_readers(model)
         for name, spectrum in spectra.items():
             ranks[name] = [rank for rank in ranks[name] if spectrum[rank:].sum() <= _BLIND_LOSS]
             reasons[name] = _NOT_LOW_RANK
+            if any(layer.node in raw for layer in targets[name].readers):
+                ranks[name], reasons[name] = [], UNKNOWN_SCALE
     weights = _sensitivities(model, (t for name, t in targets.items() if ranks[name]), context)
     return {
         name: _choices(spectra[name], weights[name], ranks[name], partial(price, target))

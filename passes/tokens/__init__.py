@@ -6,7 +6,7 @@ import onnx_ir as ir
 from pydantic import Field
 
 from onnxshrink.allocator import Plan
-from onnxshrink.context import Context
+from onnxshrink.context import UNSEEN, Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph.layers import find_layers
 
@@ -62,8 +62,8 @@ class Tokens(Pass):
         if self.keep is None and job.settings.goal == "size":
             return _unchanged(model, _NO_SMALLER)
         if self.keep is None and context.budget is not None:
-            if job.fit is None:
-                return _unchanged(model, _NO_DATA)
+            if context.for_search().job.fit is None:
+                return _unchanged(model, _NO_DATA if job.fit is None else UNSEEN)
             return context.search(model, amounts.ladder(context, True), build, _FIRST_GUESS)
         keep, ladder = self.keep or DEFAULT_KEEP, amounts.ladder(context, False)
         for rung in range(ladder.top + 1):

@@ -8,10 +8,8 @@ from onnxshrink.allocator import Choice, Ladder, Plan
 from onnxshrink.context import Context
 from onnxshrink.contract import Choices
 from onnxshrink.errors import UsageError
-from onnxshrink.gate import Gate
 from onnxshrink.graph import cost
 from onnxshrink.graph.edit import name_of
-from onnxshrink.metrics.error import Error
 
 from .merge import most_merged
 from .rewrite import with_merges
@@ -88,14 +86,14 @@ class Amounts:
         return Ladder(choices)
 
     def _probe(self, context: Context) -> dict[str, float]:
-        """The squared relative error at the outputs, after one merge at each site."""
+        """The estimated error at the outputs, after one merge at each site."""
         job, stream = context.job, self._stream
         if job.fit is None:
             return {}
         work = _PROBE_WORK / len(stream.sites)
         samples = job.afford(job.fit.head(_PROBE_MOST), work, _PROBE_LEAST)
-        gate, found = Gate(stream.model, Error(), samples, job.track), {}
-        for name in stream.sites:
+        gate, found = job.probe_gate(stream.model, samples), {}
+        for name in job.track(list(stream.sites), "Probing merges"):
             merged = with_merges(stream, self.counts({name: _PROBED}))
-            found[name] = min(gate.measure(merged, "Probing merges").drop / 100, 1.0) ** 2
+            found[name] = min(gate.estimated_error(merged), 1.0)
         return found

@@ -1,4 +1,4 @@
-"""Reading class scores and labels, for the metrics that need them."""
+"""Reading class scores and labels."""
 
 from __future__ import annotations
 
@@ -8,21 +8,32 @@ from onnxshrink.arrays import Array
 from onnxshrink.errors import DataError
 
 IGNORED = -100  # The label of a position that does not count, as in torch.
+_SATURATED = 6e-6  # Nearer than this to 0 or 1, float32 keeps too few digits of a Sigmoid.
 
 
-def as_logits(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Both outputs as logits, classes last. They may hold logits or probabilities."""
-    pair = [np.atleast_1d(a).astype(np.float32) for a in (expected, actual)]
-    if expected.ndim == 1:
-        pair = [a[:, None] for a in pair]
-    elif expected.ndim > 3:  # Segmentation: classes come before the pixels.
-        pair = [np.moveaxis(a, 1, -1) for a in pair]
-    bounded = pair[0].min(initial=0) >= 0 and pair[0].max(initial=0) <= 1
-    if pair[0].shape[-1] == 1:  # One score for two classes.
-        pair = [np.concatenate([1 - a if bounded else 0 * a, a], axis=-1) for a in pair]
-    if bounded and np.allclose(pair[0].sum(axis=-1), 1, atol=0.01):
-        pair = [np.log(a.clip(1e-30)) for a in pair]
-    return pair[0].clip(-1e30), pair[1].clip(-1e30)
+def is_unit_range(values: Array) -> bool:
+    return bool(values.min(initial=0) >= 0 and values.max(initial=0) <= 1)
+
+
+def sums_to_one(values: Array, axis: int = -1) -> bool:
+    """Whether the values are probabilities along an axis."""
+    return is_unit_range(values) and bool(np.allclose(values.sum(axis=axis), 1, atol=0.01))
+
+
+def are_probabilities(scores: Array) -> bool:
+    """Whether class scores, with classes last, are probabilities and not logits."""
+    return is_unit_range(scores) if scores.shape[-1] == 1 else sums_to_one(scores)
+
+
+def as_logits(scores: Array, probabilities: bool) -> Array:
+    """Class scores, with classes last, as logits. A single score stands for two classes."""
+    scores = scores.astype(np.float32)
+    if scores.shape[-1] > 1:
+        return np.log(scores.clip(1e-30)) if probabilities else scores.clip(-1e30)
+    if probabilities:
+        scores = scores.clip(_SATURATED, 1 - _SATURATED)
+        scores = np.log(scores / (1 - scores))
+    return np.concatenate([np.zeros_like(scores), scores.clip(-1e30, 1e30)], axis=-1)
 
 
 def class_labels(labels: Array, shape: tuple[int, ...]) -> Array:

@@ -2,58 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.padding import draw_positions
-from onnxshrink.data.samples import Samples
+from onnxshrink.evaluation.endings import with_scores
+from onnxshrink.evaluation.gate import WORST, Gate, assess, estimated_error
+from onnxshrink.evaluation.pairs import Pair, row_count
 from onnxshrink.graph.edit import name_of
-from onnxshrink.graph.layers import Layer
+from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.graph.rows import channel_rows
-from onnxshrink.metrics.base import Pair
-from onnxshrink.metrics.error import Error
-from onnxshrink.progress import Track
 from onnxshrink.runtime.frontier import Frontier
 
 #: Each probe runs the rest of the model, so deeper models probe only this many layers.
 MAX_PROBES = 96
 _NOISE = 0.05  # As a share of the standard deviation of the layer's output.
 _GLANCE = 16  # Batches from which its mean is taken.
-WORST = 1e4  # The damage of a probe that breaks the outputs altogether.
 #: For what decides an output's length: even float16 storage comes after all other steps.
 UNTOUCHABLE = 1e8
 
 
-def sensitivities(
-    model: ir.Model, layers: Sequence[Layer], samples: Samples, seed: int, track: Track
-) -> dict[str, float]:
-    """For each layer, the damage at the outputs per unit of relative squared error at its own.
+def sensitivities(gate: Gate, layers: Sequence[Layer], seed: int) -> dict[str, float]:
+    """For each layer, the estimated error at the outputs per relative squared error at its own.
 
-    Damage is the square of the ``error`` metric, as a fraction. It is found by disturbing one
-    layer's output at a time. A layer that is not probed takes the value of the last that was.
+    The gate has the model, the samples and the probes. One layer's output is disturbed at a time.
+    A layer that is not probed takes the value of the last that was.
     """
+    model, metrics = with_scores(gate.original, gate.task.decisions)[0], gate.task.metrics
+    twins = layers_by_name(model)
+    layers = [twins[layer.name] for layer in layers]
     reachable = [layer for layer in layers if layer.node.graph is model.graph]
     probed = reachable[:: -(-len(reachable) // MAX_PROBES) or 1]
     rng = np.random.default_rng(seed)
-    frontier = Frontier(model, samples)
-    batches = len(frontier.masks)
-    for layer in track(probed, "Probing sensitivity"):
+    frontier, batches = Frontier(model, gate.samples), list(gate.samples)
+    for layer in gate.track(probed, "Probing sensitivity"):
         (outputs,) = frontier.fetch(layer.output)
         frontier.fork({layer.output: _disturbance(layer, outputs, frontier.masks, rng)})
-    computed = [value for value in model.graph.outputs if not value.is_initializer()]
-    spools = dict(zip(map(name_of, computed), frontier.fetch(*computed), strict=True))
+    names = {name for metric in metrics for name in metric.outputs}
+    read = [x for x in model.graph.outputs if name_of(x) in names and not x.is_initializer()]
+    spools = dict(zip(map(name_of, read), frontier.fetch(*read), strict=True))
 
-    def run(index: int) -> dict[str, Array]:
-        return {name: spool[index] for name, spool in spools.items()}
+    def pairs(probe: int) -> Iterator[Pair]:
+        first = 0
+        for index, batch in enumerate(batches):
+            places = index, probe * len(batches) + index
+            old, new = ({name: x[place] for name, x in spools.items()} for place in places)
+            yield Pair(batch, old, new, first)
+            first += row_count(batch.feed)
 
+    fitted = [x.fitted(pairs(0)) for x in metrics if spools.keys() >= set(x.outputs)]
     found = {}
-    for probe, layer in enumerate(probed, 1):
-        pairs = (Pair(batch, run(i), run(probe * batches + i)) for i, batch in enumerate(samples))
-        found[layer.name] = min((Error().judge(pairs).drop / 100 / _NOISE) ** 2, WORST)
+    for probe, layer in enumerate(gate.track(probed, ""), 1):
+        error = estimated_error(assess(fitted, pairs(probe)))
+        found[layer.name] = min(error / _NOISE**2, WORST)
     last = max(found.values(), default=1.0)
     # A length moves in whole steps, so a probe that leaves it alone has only been lucky.
     deciding = deciding_lengths(model) if last == WORST else set()

@@ -1,0 +1,69 @@
+"""Layers that read features of unknown scale and offset, for which noise cannot vouch.
+
+A table's columns may be ratios, ages and incomes. A small weight then stands for a large input, and
+an error that is small against the other weights ruins it. Only the weights can show that a storage
+is safe for such a layer.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.graph.edit import is_op
+from onnxshrink.graph.layers import Kind, Layer, layers_of
+from onnxshrink.graph.segment import reads, subgraphs
+
+UNKNOWN_SCALE = "reads features of unknown scale, which no sample shows"
+#: Parts of the names of operators after which all features have a known scale.
+_NORMALISING = ("Normalization", "Softmax", "Sigmoid", "Tanh")
+_COLUMN_ERROR = 0.05  # The relative error that the weights of any one input may have.
+#: A large bias cancels large offsets of the inputs, which multiply the weights' errors. This is the
+#: error that they may cause, where outputs vary by about 1.
+_OFFSET_ERROR = 0.02
+_GLANCE = 1 << 22  # Weights.
+
+
+def raw_readers(model: ir.Model) -> set[ir.Node]:
+    """The nodes that a float input reaches without passing a layer or a normalisation."""
+    given = (x for x in model.graph.inputs if x.dtype is not None and not x.is_initializer())
+    # Integers count too, where a Cast makes features of them and not indices.
+    raw, readers = set(given), set()
+    for node in model.graph.all_nodes():
+        if raw.isdisjoint(reads(node)):
+            continue
+        if layers := layers_of(node):
+            if not is_op(node, "Gather", "GatherND"):
+                readers |= {layer.node for layer in layers if layer.input in raw}
+        elif not (is_op(node, "Shape", "Size") or any(x in node.op_type for x in _NORMALISING)):
+            bodies = subgraphs(node)
+            raw.update(value for graph in bodies for value in graph.inputs)
+            raw.update(() if bodies and _hold_layers(bodies) else node.outputs)
+    return readers
+
+
+def _hold_layers(graphs: list[ir.Graph]) -> bool:
+    return any(layers_of(node) for graph in graphs for node in graph.all_nodes())
+
+
+def keeps_columns(layer: Layer, half: bool) -> bool:
+    """Whether float16, or else int8 with a scale per output, is exact enough for every input."""
+    matrix = layer.matrix()
+    matrix = matrix[:, :, :: -(-matrix.size // _GLANCE)].astype(np.float64)
+    if half:
+        stored = matrix.astype(np.float16).astype(np.float64)
+    else:
+        steps = np.abs(matrix).max(axis=1, keepdims=True).clip(1e-300) / 127
+        stored = np.rint(matrix / steps) * steps
+    # Each output counts alike, and all taps of a kernel read one column.
+    sizes = np.square(matrix).mean(axis=1, keepdims=True).clip(1e-300)
+    columns = (
+        layer.layout.shape[layer.layout.axes[-1]] if layer.kind is Kind.CONV else matrix.shape[1]
+    )
+    errors, wholes = (
+        (np.square(x) / sizes).reshape(len(x), -1, columns, x.shape[2]).sum(axis=(1, 3))
+        for x in (stored - matrix, matrix)
+    )
+    overall = np.sqrt(errors.sum() / max(wholes.sum(), 1e-300))
+    offset = overall * np.sqrt(np.square(layer.bias(), dtype=float).mean())
+    return bool((errors <= _COLUMN_ERROR**2 * wholes).all() and offset <= _OFFSET_ERROR)

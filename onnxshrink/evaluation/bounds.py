@@ -1,0 +1,50 @@
+"""From per-sample losses to an estimate of their mean, and an upper confidence bound on it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from onnxshrink.arrays import Array
+
+#: The chance that a search's result is over budget, summed over all its looks at the test split.
+RISK = 0.05
+_NEXT_LOOK = 0.25  # Each look may take this share of the risk of the one before it.
+
+
+class Interval(NamedTuple):
+    estimate: float
+    standard_error: float
+    bound: float
+
+
+def risk_of_look(look: int) -> float:
+    """The share of ``RISK`` for a look at the test split, counted from 0 (alpha spending)."""
+    return RISK * (1 - _NEXT_LOOK) * _NEXT_LOOK**look
+
+
+def interval(losses: Array, weights: Array | None = None, risk: float = RISK) -> Interval:
+    """For ``sum(losses) / sum(weights)`` over independent samples. Weights are 1 by default.
+
+    Losses are skewed: a few samples hold most of them, and a draw that lacks those shows both too
+    low a mean and too small a spread. Student's bound is therefore taken with one more sample like
+    the worst, as Fay and Feuer do for weighted counts of rare events.
+    """
+    weights = np.ones(len(losses)) if weights is None else weights
+    if not np.isfinite(losses).all():
+        return Interval(math.inf, 0.0, math.inf)
+    used = (losses != 0) | (weights != 0)
+    count, total = int(used.sum()), float(weights.sum())
+    if not total:
+        return Interval(0.0, 0.0, 0.0)
+    estimate = float(losses.sum()) / total
+    influence = (losses[used] - estimate * weights[used]) / total
+    variance = float(influence @ influence) * count / max(count - 1, 1)
+    # One or two samples show no spread, so the extra one is at least as large as their mean.
+    worst = max(float(influence.max()), abs(estimate) / count)
+    quantile = float(special.stdtrit(max(count - 1, 2), 1 - risk))
+    bound = estimate + worst + quantile * math.sqrt(variance + worst**2)
+    return Interval(estimate, math.sqrt(variance), bound)

@@ -1,0 +1,210 @@
+"""The quality gate: a result against the original, in onnxruntime, as the model will be used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Shapes
+from onnxshrink.data.padding import without_padding
+from onnxshrink.data.samples import Samples
+from onnxshrink.data.spool import Spool
+from onnxshrink.errors import DataError
+from onnxshrink.evaluation.bounds import RISK
+from onnxshrink.evaluation.conditions import Condition, OnSamples, Run, Step
+from onnxshrink.evaluation.endings import with_scores
+from onnxshrink.evaluation.evidence import Assessment, Score, score_of
+from onnxshrink.evaluation.metrics.base import Metric
+from onnxshrink.evaluation.pairs import Broken, Pair, as_array, row_count
+from onnxshrink.evaluation.rollouts import Rollout, rollout
+from onnxshrink.evaluation.sizes import other_sizes
+from onnxshrink.evaluation.task import Task
+from onnxshrink.progress import Track
+from onnxshrink.runtime.session import RunError, Session
+
+BUDGET = 0.05**2
+WORST = 1e4  # The estimated error of a probe that breaks the outputs altogether.
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """What the original gives under one condition, and the metrics as fitted to that."""
+
+    condition: Condition
+    outputs: Spool[dict[str, Any]]
+    metrics: Sequence[Metric]
+
+
+@dataclass
+class Gate:
+    """Judges models on fixed samples. The original runs once, when first needed."""
+
+    original: ir.Model
+    task: Task
+    samples: Samples
+    track: Track
+    work: float = 1.0  #: About the multiplies of one sample, which limit the derived inputs.
+    stated: Shapes = field(default_factory=dict)  #: By ``--input-shape``.
+    shown: bool = True  #: Whether its loops show their progress.
+    #: Shared by the copies of a gate that differ only in how they show progress.
+    _references: list[_Reference] = field(default_factory=list, repr=False)
+
+    def on(self, samples: Samples, task: Task | None = None) -> Gate:
+        """A gate like this one, for other samples or another task."""
+        return replace(self, samples=samples, task=task or self.task, _references=[])
+
+    def measure(self, model: ir.Model, label: str, risk: float = RISK) -> Assessment:
+        """Score a lowered model. ``risk`` is the chance that a real drop is above its bound."""
+        references = self._prepared()
+        run = Session(with_scores(model, self.task.decisions)[0]).run
+        return Assessment([x for each in references for x in self._judge(each, run, label, risk)])
+
+    def estimated_error(self, model: ir.Model) -> float:
+        """For a gate of probes: see :func:`estimated_error`."""
+        return estimated_error(self.measure(model, "").scores)
+
+    def state_gain(self) -> float:
+        """By how much an error of the state grows until it reaches the outputs."""
+        conditions = (each.condition for each in self._prepared()) if self.task.links else ()
+        return max((each.gain for each in conditions if isinstance(each, Rollout)), default=1.0)
+
+    def locate(self, sample: int) -> tuple[int, int | None]:
+        """The record that holds a judged sample, and its row there if the record has several."""
+        indices, records = self.samples.indices, self.samples.records
+        if self.samples.stackable and row_count(records[indices[0]].feed) == 1:
+            return indices[sample], None
+        for index in indices:
+            if sample < (rows := row_count(records[index].feed)):
+                return index, sample if rows > 1 else None
+            sample -= rows
+        raise IndexError(sample)
+
+    def _prepared(self) -> list[_Reference]:
+        if not self._references:
+            run = Session(with_scores(self.original, self.task.decisions)[0]).run
+            given, *derived = self._conditions(run)
+            references = [self._reference(given, run)]
+            for condition in derived:
+                try:
+                    references.append(self._reference(condition, run))
+                except (RunError, DataError):  # The original does not work on all of these.
+                    continue
+            self._references += references
+        return self._references
+
+    def _conditions(self, run: Run) -> Iterator[Condition]:
+        task, samples = self.task, self.samples
+        yield OnSamples("", task.metrics, samples)
+        if task.links and (
+            found := rollout(task.for_rollouts(), task.links, samples, self.work, run)
+        ):
+            yield found
+        for axes in task.free:
+            yield from other_sizes(task.metrics, axes, samples, self.stated, self.work, run)
+
+    def _reference(self, condition: Condition, run: Run) -> _Reference:
+        names = {name for metric in condition.metrics for name in metric.outputs}
+        outputs: Spool[dict[str, Any]] = Spool()
+        steps: Spool[Step] = Spool()
+        for batch, first, found in condition.steps(
+            run, partial(self._tracked, "Running the original")
+        ):
+            outputs.append({name: found[name] for name in names})
+            # What is fitted to the outputs needs the shapes of the inputs, and not their pixels.
+            shapes = {k: np.broadcast_to(0, v.shape[:2]) for k, v in batch.feed.items()}
+            steps.append(Step(batch._replace(feed=shapes), first, {}))
+
+        def pairs() -> Iterator[Pair]:
+            return (Pair(x.batch, y, y, x.first) for x, y in zip(steps, outputs, strict=True))
+
+        _check_judgeable(pairs())
+        return _Reference(condition, outputs, [x.fitted(pairs()) for x in condition.metrics])
+
+    def _tracked(self, label: str, items: Sequence[int]) -> Iterable[int]:
+        return self.track(items, label if self.shown else "")
+
+    def _judge(self, reference: _Reference, run: Run, label: str, risk: float) -> list[Score]:
+        condition = reference.condition
+        steps = zip(
+            condition.steps(run, partial(self._tracked, label)), reference.outputs, strict=True
+        )
+        pairs = (Pair(step.batch, expected, step.outputs, step.first) for step, expected in steps)
+        try:
+            scores = assess(reference.metrics, pairs, risk, guards=condition.slack == 1)
+        except RunError:
+            if not condition.name:
+                raise
+            scores = [_broken(reference.metrics[0], "it does not run")]
+        for place, score in enumerate(scores):
+            scale = self.task.limited(score.scale)
+            if condition.slack != 1:
+                scale = scale._replace(limit=round(scale.drop(condition.slack), 12))
+                score = replace(score, bound=score.drop, floor=score.drop, derived=True)
+            scores[place] = replace(score, scale=scale, condition=condition.name)
+        return scores
+
+
+def assess(
+    metrics: Sequence[Metric], pairs: Iterable[Pair], risk: float = RISK, guards: bool = True
+) -> list[Score]:
+    """The worst score on each scale, for metrics that are fitted to these pairs."""
+    parts: list[list[Any] | Broken] = [[] for _ in metrics]
+    for pair in pairs:
+        for place, (metric, own) in enumerate(zip(metrics, parts, strict=True)):
+            # A model from elsewhere need not have the scores behind the original's decisions.
+            if isinstance(own, list) and pair.actual.keys() >= set(metric.outputs):
+                try:
+                    own.append(metric.extract(pair))
+                except Broken as error:
+                    parts[place] = error
+    scores = []
+    for metric, own in zip(metrics, parts, strict=True):
+        try:
+            if isinstance(own, Broken):
+                raise own
+            found = [x for x in (metric.evidence(own) if own else ()) if guards or x.guard is None]
+        except Broken as error:
+            scores.append(_broken(metric, str(error)))
+            continue
+        name = metric.scale.name
+        each = [score_of(x, metric.output, name, x.guard or metric.scale, risk) for x in found]
+        for scale in dict.fromkeys(score.scale for score in each):
+            rivals = [score for score in each if score.scale == scale]
+            worst = max(rivals, key=lambda score: score.drop)
+            bound, floor = (max(getattr(x, field) for x in rivals) for field in ("bound", "floor"))
+            scores.append(replace(worst, bound=bound, floor=floor))
+    return scores
+
+
+def estimated_error(scores: Sequence[Score]) -> float:
+    """The scores of probes as one figure, by which the errors of layers are compared and added.
+
+    For the metric ``error`` it is the squared relative error. For every metric, the default budget
+    comes to ``BUDGET``.
+    """
+    return min(BUDGET * Assessment(scores).share(bounded=False), WORST)
+
+
+def _broken(metric: Metric, why: str) -> Score:
+    return Score(metric.output, metric.scale.name, metric.scale, math.inf, part=why)
+
+
+def _check_judgeable(pairs: Iterable[Pair]) -> None:
+    """Against outputs that are empty or NaN, any result would pass."""
+    entries = missing = 0
+    for pair in pairs:
+        for output in map(as_array, pair.expected.values()):
+            output = without_padding(output, pair.batch.mask)
+            entries += output.size
+            missing += int(np.isnan(output).sum()) if output.dtype.kind == "f" else 0
+    if 2 * missing >= entries:
+        raise DataError(
+            "On these samples the original's outputs are empty or mostly NaN, so no result can be "
+            "judged. Give inputs on which the model works, with --data."
+        )

@@ -1,0 +1,127 @@
+"""How much accuracy a change of the logits costs, estimated without labels.
+
+If the original's probabilities are right, a changed answer loses ``p[old] - p[new]``. Few answers
+change, so a count of them is mostly luck. Two steadier things decide the loss: how the original's
+margins are spread, and how large the logit errors are. So each decision's own error is tried at all
+the margins that a decision like it could have had, weighted by a kernel density estimate.
+
+The pessimistic figure allows for two things that no number of samples would show:
+
+- The original may be right more often than its probabilities say, as after label smoothing.
+- It may have been trained on the samples, which pushes their margins away from zero.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from onnxshrink.arrays import Array
+
+RIVALS = 8
+_LARGEST = 1e4  # Margins are cut here, so that a masked class is no infinity.
+_NODES = 12  # Of the integral over margins.
+#: Scores of an unknown temperature are scaled up until their median margin is at least this.
+_LEAST_MEDIAN = 1.5
+_SURER = 2.0  # The factor on the logits in the pessimistic figure.
+#: The share of decisions whose margin, in the pessimistic figure, is uniform from 0 to their own.
+_HARDER = 0.15
+
+
+class Margins(NamedTuple):
+    """By how much the original's answer leads its closest rivals: ``(decisions, rivals)``."""
+
+    before: Array
+    after: Array  #: In the result's logits.
+
+    def take(self, rows: Array) -> Margins:
+        return Margins(self.before[rows], self.after[rows])
+
+    def rescaled(self) -> Margins:
+        """Without the factor by which all margins shrink or grow, which changes no answer."""
+        old, new = self.before[:, 0], self.after[:, 0]
+        real = old < _LARGEST
+        slope = np.clip(old[real] @ new[real] / (old[real] @ old[real] + 1e-30), 0.25, 4)
+        return Margins(
+            self.before, np.where(self.before < _LARGEST, self.after / slope, self.after)
+        )
+
+
+class Risks(NamedTuple):
+    """For each decision, as shares of one decision."""
+
+    expected: Array  #: The accuracy that is lost.
+    pessimistic: Array
+    changed: Array  #: The chance that the answer changes.
+
+
+def margins(old: Array, new: Array) -> Margins:
+    """From both models' ``(decisions, classes)`` logits. The closest rival comes first."""
+    answer = old.argmax(axis=1)[:, None]
+    before, after = (np.take_along_axis(z, answer, axis=1) - z for z in (old, new))
+    closeness = np.minimum(before, after)
+    np.put_along_axis(closeness, answer, np.inf, axis=1)
+    count = min(RIVALS, old.shape[1] - 1)
+    rivals = np.argpartition(closeness, count - 1, axis=1)[:, :count]
+    order = np.take_along_axis(before, rivals, axis=1).argsort(axis=1)
+    rivals = np.take_along_axis(rivals, order, axis=1)
+    leads = (np.take_along_axis(each, rivals, axis=1) for each in (before, after))
+    return Margins(*(each.astype(np.float64).clip(-_LARGEST, _LARGEST) for each in leads))
+
+
+def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> Risks:
+    """``harder`` marks the decisions that training on the samples may have made look easy.
+
+    With ``mirror``, a small error counts half with either sign, which halves the noise. That is
+    right for a sum over all classes, where a bias costs on one side of a boundary only.
+    """
+    before, margin = found.before, found.before[:, 0]
+    if not len(margin):
+        return Risks(margin, margin, margin)
+    median = max(float(np.median(margin)), 1e-12)
+    quartiles = float(np.subtract(*np.percentile(margin, [75, 25])))
+    spread = max(min(float(margin.std()), quartiles / 1.34), 0.25 * median)
+    bandwidth = 0.9 * spread * len(margin) ** -0.2  # Silverman's rule.
+    share = _HARDER * np.broadcast_to(harder, margin.shape)
+
+    def tried(errors: Array) -> Array:
+        return _integral(before, errors, bandwidth, max(_LEAST_MEDIAN / median, 1), share)
+
+    errors = found.after - before
+    total = tried(errors)
+    if mirror:
+        small = errors.clip(-bandwidth, bandwidth)
+        total += (tried(-small) - tried(small)) / 2
+    return Risks(*total.clip(0))
+
+
+def _integral(
+    before: Array, errors: Array, bandwidth: float, sureness: float, harder: Array
+) -> Array:
+    """The three rows of ``Risks``: each decision's loss, integrated over its possible margins."""
+    gaps = before - before[:, :1]
+    reach = (-errors - gaps).max(axis=1)  # The largest margin that the errors overturn.
+    found = np.zeros((3, len(before)))
+    at_risk = np.flatnonzero(reach > 0)
+    for rows in np.array_split(at_risk, len(at_risk) // 8192 + 1):
+        own = before[rows, :1]
+        top = np.minimum(reach[rows, None], own + 4 * bandwidth)
+        edges = top * np.linspace(0, 1, _NODES + 1)
+        # Margins cannot be negative, so the kernel is reflected at zero.
+        near = np.diff(sum(special.ndtr((edges + side * own) / bandwidth) for side in (1, -1)))
+        uniform = np.diff(np.minimum(edges / np.maximum(own, bandwidth), 1))
+        leads = gaps[rows, None] + (edges[:, 1:, None] + edges[:, :-1, None]) / 2
+        winner = (gaps[rows] + errors[rows]).argmin(axis=1)
+
+        def lost(factor: float, leads: Array = leads, winner: Array = winner) -> Array:
+            odds = np.exp(-factor * leads)
+            loss: Array = (1 - odds[np.arange(len(odds)), :, winner]) / (1 + odds.sum(axis=2))
+            return loss
+
+        mixed = near + harder[rows, None] * (uniform - near).clip(0)
+        found[0, rows] = (near * lost(sureness)).sum(axis=1)
+        found[1, rows] = (mixed * lost(_SURER * sureness)).sum(axis=1)
+        found[2, rows] = near.sum(axis=1)
+    return found

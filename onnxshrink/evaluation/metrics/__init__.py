@@ -1,0 +1,1 @@
+"""The measures of a drop, one kind of model to a file."""

@@ -1,1 +1,0 @@
-"""The measures of how far a result has moved from the original."""
