@@ -1,29 +1,27 @@
 """The published ONNX export of the MiniLM sentence encoder, with the STS Benchmark."""
 
 import csv
-import shutil
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
-from models.text import tokenize
+from models.hub import copy_onnx
+from models.text import BERT_INPUTS, tokenize
 from models.workload import Workload, shuffled
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 CALIB_SAMPLES = 1024
 
 
 def build(data: Path, out: Workload) -> None:
-    shutil.copyfile(hf_hub_download(REPOSITORY, "onnx/model.onnx"), out.model)
+    copy_onnx(REPOSITORY, out)
     test, scores = _read_pairs(data / "stsb" / "test.csv")
-    np.savez(out.test, **tokenize(REPOSITORY, test, INPUTS))
+    np.savez(out.test, **tokenize(REPOSITORY, test, BERT_INPUTS))
     np.save(out.scores, scores)
     train, train_scores = _read_pairs(data / "stsb" / "train.csv")
     unseen = sorted(set(train) - set(test))  # The two splits share some sentences.
     chosen = [unseen[index] for index in shuffled(len(unseen))[:CALIB_SAMPLES]]
-    np.savez(out.calib, **tokenize(REPOSITORY, chosen, INPUTS))
+    np.savez(out.calib, **tokenize(REPOSITORY, chosen, BERT_INPUTS))
     _write_pairs(train, train_scores, set(unseen), out.pairs)
 
 
@@ -31,7 +29,7 @@ def _write_pairs(sentences: list[str], scores: np.ndarray, unseen: set[str], fol
     folder.mkdir()
     pairs = ((sentences[2 * i : 2 * i + 2], scores[i]) for i in shuffled(len(scores)))
     usable = [(pair, score) for pair, score in pairs if unseen.issuperset(pair)]
-    feeds = tokenize(REPOSITORY, [sentence for pair, _ in usable for sentence in pair], INPUTS)
+    feeds = tokenize(REPOSITORY, [sentence for pair, _ in usable for sentence in pair], BERT_INPUTS)
     for index, (_, score) in enumerate(usable):
         feed = {name: array[2 * index : 2 * index + 2] for name, array in feeds.items()}
         np.savez(folder / f"{index:04}.npz", **feed, labels=np.full(2, score))
