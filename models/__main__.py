@@ -6,7 +6,20 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from models import decoder, distilbert, lstm, minilm, mlp, resnet, vit
+from models import (
+    decoder,
+    detr,
+    distilbert,
+    lstm,
+    minilm,
+    mlp,
+    ner,
+    reranker,
+    resnet,
+    retrieval,
+    vad,
+    vit,
+)
 from models.workload import Workload
 
 RECIPES: dict[str, Callable[[Path, Workload], None]] = {
@@ -18,6 +31,11 @@ RECIPES: dict[str, Callable[[Path, Workload], None]] = {
     "decoder": decoder.build,
     "minilm": minilm.build,
     "lstm": lstm.build,
+    "ner": ner.build,
+    "reranker": reranker.build,
+    "retrieval": retrieval.build,
+    "detr": detr.build,
+    "vad": vad.build,
 }
 
 

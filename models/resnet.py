@@ -31,6 +31,11 @@ def build_with_images(network: torch.nn.Module, data: Path, out: Workload) -> No
 
 
 def _read_images(files: list[Path]) -> Arrays:
-    pixels = np.stack([np.asarray(Image.open(file).convert("RGB"), np.float32) for file in files])
+    return {"pixel_values": normalise([Image.open(file).convert("RGB") for file in files])}
+
+
+def normalise(images: list[Image.Image]) -> np.ndarray:
+    """Images of one size as a batch with channels first, scaled by ImageNet's statistics."""
+    pixels = np.stack([np.asarray(image, np.float32) for image in images])
     normalised = (pixels / 255 - MEAN) / STD
-    return {"pixel_values": np.ascontiguousarray(normalised.transpose(0, 3, 1, 2))}
+    return np.ascontiguousarray(normalised.transpose(0, 3, 1, 2))

@@ -1,6 +1,5 @@
 """Models that a converter writes, with its default settings unless one is named."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -9,24 +8,14 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from PIL import Image
-from safetensors.torch import load_file
 
+from models.detr import export as export_detr
 from models.odd.shipped import MINILM, UTTERANCES, minilm_feeds
 from models.odd.sources import RATE, Sources
-from models.resnet import MEAN, STD
+from models.resnet import normalise
 from models.workload import LABELS, SEED, Arrays, shuffled
 
 _WHISPER, _SECONDS, _POSITIONS_PER_SECOND = "openai/whisper-tiny", 3, 50
-_DETR = "facebook/detr-resnet-50"
-_RESNET_NAMES = (
-    (r"^(conv|bn)1", r"embedder.embedder.\1"),
-    (r"^layer(\d)", lambda found: f"encoder.stages.{int(found[1]) - 1}.layers"),
-    (r"(conv|bn)(\d)", lambda found: f"layer.{int(found[2]) - 1}.{found[1]}"),
-    (r"downsample\.0", "shortcut.conv"),
-    (r"downsample\.1", "shortcut.bn"),
-    (r"\.conv\.", ".convolution."),
-    (r"\.bn\.", ".normalization."),
-)
 
 
 def whisper(sources: Sources, out: Path) -> list[Arrays]:
@@ -43,44 +32,10 @@ def whisper(sources: Sources, out: Path) -> list[Arrays]:
     return [{"input_features": each[None].numpy()} for each in features]
 
 
-def _load_detr() -> torch.nn.Module:
-    """The checkpoint's backbone is timm's. It goes into the ResNet that transformers has itself."""
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
-    config = transformers.DetrConfig(backbone_config=backbone, num_labels=91)
-    net = transformers.DetrForObjectDetection.from_pretrained(_DETR, config=config)
-    saved = load_file(hf_hub_download(_DETR, "model.safetensors"))
-    weights = {}
-    for name, weight in saved.items():
-        if (own := name.removeprefix("model.backbone.conv_encoder.model.")) != name:
-            for pattern, replacement in _RESNET_NAMES:
-                own = re.sub(pattern, replacement, own)
-            weights[own] = weight
-    (resnet,) = (each for each in net.modules() if isinstance(each, transformers.ResNetBackbone))
-    resnet.load_state_dict(weights)
-    return net
-
-
 def detr(sources: Sources, out: Path) -> list[Arrays]:
-    class Detector(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.net = _load_detr()
-
-        def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            found = self.net(pixels)
-            return found.logits, found.pred_boxes
-
     images = [Image.open(file).convert("RGB").resize((128, 128)) for file in sources.photos(24)]
-    pixels = ((np.stack(images) / np.float32(255) - MEAN) / STD).transpose(0, 3, 1, 2).copy()
-    torch.onnx.export(
-        Detector().eval(),
-        (torch.from_numpy(pixels[:1]),),
-        out,
-        input_names=["pixel_values"],
-        output_names=["logits", "pred_boxes"],
-        opset_version=14,
-        dynamo=False,
-    )
+    pixels = normalise(images)
+    export_detr(pixels[:1], out)
     return [{"pixel_values": each[None]} for each in pixels]
 
 

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.session import open_session
 from models.odd.sources import RATE, Sources
+from models.silero import FILE, PACKAGE, listen
 from models.workload import SEED, Arrays, shuffled
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -59,14 +60,10 @@ def ocr_detector(sources: Sources, out: Path) -> list[Arrays]:
 
 def silero(sources: Sources, out: Path) -> list[Arrays]:
     """Windows of a noisy stream with pauses, each with the state that the model then has."""
-    shutil.copyfile(sources.package("silero-vad") / "silero_vad/data/silero_vad.onnx", out)
+    shutil.copyfile(sources.package(PACKAGE) / FILE, out)
     stream = np.concatenate([np.pad(wave, RATE // 2) for wave in sources.speech(UTTERANCES)])
     stream += np.random.default_rng(SEED).normal(0, 0.003, len(stream))
-    session, state, feeds = open_session(out, 1), np.zeros((2, 1, 128), np.float32), []
-    for window in np.lib.stride_tricks.sliding_window_view(stream, 576)[::512]:
-        feeds.append({"input": window[None].copy(), "state": state, "sr": np.array(RATE)})
-        _, state = session.run(None, feeds[-1])
-    return feeds[::6]
+    return [feed for feed, _ in listen(open_session(out, 1), stream)][::6]
 
 
 def magika(sources: Sources, out: Path) -> list[Arrays]:
