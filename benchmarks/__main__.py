@@ -9,19 +9,19 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks.alone import prepare
-from benchmarks.latency import HEADLINE, SETTINGS, time_models
+from benchmarks.alone import folder_parser, prepare
+from benchmarks.latency import HEADLINE, SETTINGS, Setting, Timings, time_feeds, time_models
 from benchmarks.outcome import Outcome, RunFailed, execute, recall
 from benchmarks.runs import ALL, RUNS, Peer, Run
+from benchmarks.samples import spread_by_size
 from benchmarks.tables import render
+from benchmarks.tasks import task_of
 from models.workload import Workload, load_inputs
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = folder_parser(__doc__, prog="python -m benchmarks")
     add = parser.add_argument
-    add("--data", type=_absolute, required=True, help="folder of the public data")
-    add("--work", type=_absolute, default="build/bench", help="cache (default: %(default)s)")
     add("--workloads", nargs="+", choices=ALL, default=ALL)
     add("--runs", default="*", metavar="GLOB", help="labels to run; cached peers always show")
     add(
@@ -46,10 +46,6 @@ def runs_on(name: str) -> list[Run]:
     return [run for run in RUNS if name in run.workloads]
 
 
-def _absolute(text: str) -> Path:
-    return Path(text).absolute()
-
-
 def collect(workload: Workload, chosen: str, redo: str) -> tuple[list[Outcome], list[str]]:
     """The outcomes of the chosen runs and of cached peers, and a note for each failed run."""
     outcomes, failures = [], []
@@ -68,6 +64,19 @@ def collect(workload: Workload, chosen: str, redo: str) -> tuple[list[Outcome], 
     return outcomes, failures
 
 
+def latencies(
+    workload: Workload, models: list[Path], quick: bool, seconds: float
+) -> dict[Setting, Timings]:
+    """The models' times on test feeds or on batches of samples, whichever the task asks for."""
+    task = task_of(workload)
+    if task.timed_feeds is not None:
+        feeds = spread_by_size(task.feeds(), task.timed_feeds)
+        return {HEADLINE: time_feeds(models, feeds, HEADLINE, seconds)}
+    inputs = load_inputs(workload.calib)
+    settings = (HEADLINE,) if quick else SETTINGS
+    return {each: time_models(models, inputs, each, seconds) for each in settings}
+
+
 def main() -> int:
     args = parse_arguments()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
@@ -77,9 +86,7 @@ def main() -> int:
         outcomes, failures = collect(workload, args.runs, args.redo)
         logging.info("%s: timing", name)
         models = [workload.model, *(outcome.model for outcome in outcomes)]
-        inputs = load_inputs(workload.calib)
-        settings = (HEADLINE,) if args.quick else SETTINGS
-        latency = {each: time_models(models, inputs, each, args.seconds) for each in settings}
+        latency = latencies(workload, models, args.quick, args.seconds)
         print(render(workload, outcomes, latency), *failures, sep="\n\n", end="\n\n", flush=True)
         failed = failed or bool(failures)
     return int(failed)

@@ -11,6 +11,15 @@ from benchmarks.runs import Run
 from models.workload import Workload
 
 
+def folder_parser(description: str | None, prog: str | None = None) -> argparse.ArgumentParser:
+    """A command line that takes the data folder and the work folder."""
+    parser = argparse.ArgumentParser(prog=prog, description=description)
+    add = parser.add_argument
+    add("--data", type=Path, required=True, help="folder of the public data")
+    add("--work", type=Path, default="build/bench", help="cache (default: %(default)s)")
+    return parser
+
+
 def prepare(name: str, data: Path, work: Path) -> Workload:
     """Build a missing workload in another process, which keeps torch out of this one."""
     workload = Workload(work / name)
@@ -23,10 +32,7 @@ def prepare(name: str, data: Path, work: Path) -> Workload:
 
 def results(runs: Sequence[Run], description: str | None) -> tuple[Workload, dict[str, Path]]:
     """Read the command line, and give the float model and each run's, by label. They are cached."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="folder of the public data")
-    parser.add_argument("--work", type=Path, default="build/bench", help="cache")
-    args = parser.parse_args()
+    args = folder_parser(description).parse_args()
     workload = prepare(runs[0].workloads[0], args.data, args.work.resolve())
     models = {"float": workload.model}
     for run in runs:

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 import onnxruntime as ort
@@ -28,16 +28,28 @@ Timings = dict[Path, float]
 
 
 def time_models(models: list[Path], inputs: Arrays, setting: Setting, seconds: float) -> Timings:
-    """Each model's median seconds per call, over the rounds that fit in `seconds`."""
-    feed = take(inputs, setting.batch)
+    """Each model's median seconds per call on one batch of the inputs."""
+    return time_feeds(models, [take(inputs, setting.batch)], setting, seconds)
+
+
+def time_feeds(
+    models: list[Path], feeds: list[Arrays], setting: Setting, seconds: float
+) -> Timings:
+    """Each model's mean seconds per feed.
+
+    A feed's time is its median over the rounds that fit in `seconds`.
+    """
     sessions = {model: open_session(model, setting.threads) for model in models}
     for session in sessions.values():
-        session.run(None, feed)
-    rounds: list[Timings] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
-        rounds.append({model: _turn(session, feed, setting) for model, session in sessions.items()})
-    return {model: median(timings[model] for timings in rounds) for model in models}
+        session.run(None, feeds[0])
+    turns: dict[Path, list[list[float]]] = {model: [[] for _ in feeds] for model in models}
+    rounds, deadline = 0, time.perf_counter() + seconds
+    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+        for index, feed in enumerate(feeds):
+            for model, session in sessions.items():
+                turns[model][index].append(_turn(session, feed, setting))
+        rounds += 1
+    return {model: fmean(map(median, turns[model])) for model in models}
 
 
 def _turn(session: ort.InferenceSession, feed: Arrays, setting: Setting) -> float:

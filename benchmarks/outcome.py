@@ -6,12 +6,13 @@ import shutil
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks.cost import Cost, measure
 from benchmarks.quality import Quality, evaluate
-from benchmarks.runs import PAIRS, Run
+from benchmarks.runs import FEEDS, PAIRS, Run, report_path
 from benchmarks.samples import take
 from models.workload import Workload, load_inputs
 
@@ -33,6 +34,12 @@ class Outcome:
     @property
     def rejected(self) -> bool:
         return self.model.name == REJECTED_OUTPUT
+
+    @property
+    def reported(self) -> dict[str, Any] | None:
+        """The `quality` section of onnxshrink's own report. A peer has none."""
+        report = report_path(self.model.with_name(OUTPUT))
+        return json.loads(report.read_text("utf-8"))["quality"] if report.exists() else None
 
 
 class RunFailed(Exception):
@@ -80,9 +87,11 @@ def _run_tool(workload: Workload, run: Run, folder: Path) -> Cost:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         if run.samples == PAIRS:
             command += ["--data", str(workload.pairs)]
+        elif run.samples == FEEDS:
+            command += ["--data", str(workload.calib_feeds)]
         elif run.samples is not None:
             samples = Path(scratch) / "calib.npz"
-            np.savez(samples, **take(load_inputs(workload.calib), run.samples))
+            np.savez(samples, **take(load_inputs(workload.calib), run.samples, run.skipped))
             command += ["--data", str(samples)]
         return measure(command, folder / LOG)
 

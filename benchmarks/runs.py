@@ -4,6 +4,7 @@ import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 MLP = ("mlp",)
 RESNETS = ("resnet18", "resnet50")
@@ -12,13 +13,21 @@ RESNET50 = ("resnet50",)
 DISTILBERT = ("distilbert",)
 MINILM = ("minilm",)
 LSTM = ("lstm",)
+NER = ("ner",)
+RERANKER = ("reranker",)
+RETRIEVAL = ("retrieval",)
+DETR = ("detr",)
+VAD = ("vad",)
 CLASSIFIERS = MLP + RESNETS + DISTILBERT
 TEXT = DISTILBERT + MINILM
 FIVE = CLASSIFIERS + MINILM
-ALL = FIVE + LSTM
+TEXT_TASKS = NER + RERANKER + RETRIEVAL
+ALL = FIVE + LSTM + TEXT_TASKS + DETR + VAD
 PRUNING_AMOUNTS = (0.9, 0.75, 0.5)
 #: In place of a number of samples: the workload's scored pairs.
 PAIRS = -1
+#: In place of a number of samples: the workload's whole folder of feeds.
+FEEDS = -2
 _LONG, _UNGATED = "--time-limit 30m", "--max-drop off"
 _SPEARMAN = "--metric {benchmarks}/similarity.py:spearman --max-drop 1 " + " ".join(
     f"--input-shape {name}:1,64" for name in ("input_ids", "attention_mask", "token_type_ids")
@@ -32,6 +41,7 @@ class Peer:
     label: str
     workloads: tuple[str, ...]
     samples: int | None
+    skipped: ClassVar[int] = 0
 
     def command(self, source: Path, target: Path) -> list[str]:
         return [sys.executable, "-m", "benchmarks.peers", self.label, str(source), str(target)]
@@ -46,21 +56,28 @@ class Ours:
     passes: str
     samples: int | None
     extra: str = ""
+    skipped: int = 0  #: How many calibration samples come before those that the run gets.
 
     def command(self, source: Path, target: Path) -> list[str]:
         optimize = [sys.executable, "-m", "onnxshrink", "optimize", str(source), str(target)]
         extra = (word.format(benchmarks=Path(__file__).parent) for word in shlex.split(self.extra))
-        return [*optimize, "--passes", self.passes, *extra]
+        return [*optimize, "--passes", self.passes, "--report", str(report_path(target)), *extra]
 
 
 Run = Peer | Ours
+
+
+def report_path(target: Path) -> Path:
+    """Where onnxshrink is told to write its report on the model `target`."""
+    return target.with_suffix(".json")
+
 
 # A label is also a folder name, and is unique within a workload.
 RUNS: tuple[Run, ...] = (
     Peer("ort-static", CLASSIFIERS, 128),
     Peer("ort-static-tuned", CLASSIFIERS, 128),
-    Peer("ort-dynamic", MLP + TEXT + LSTM, None),
-    Peer("ort-dynamic-tuned", MLP + TEXT + LSTM, None),
+    Peer("ort-dynamic", MLP + TEXT + LSTM + TEXT_TASKS, None),
+    Peer("ort-dynamic-tuned", MLP + TEXT + LSTM + TEXT_TASKS, None),
     Peer("nncf", FIVE, 128),
     Ours("ours-svd-quant", MLP, "svd,quant", 8192),
     Ours("ours-finetune-8192", MLP, "svd:rank=16,finetune,quant", 8192, "--max-drop off"),
@@ -69,7 +86,10 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-quant", RESNETS, "quant", 128),
     Ours("ours-quant", DISTILBERT, "quant", 512),
     Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
-    Ours("ours-prune-quant", DISTILBERT, "prune,quant", 2048),
+    Ours("ours-prune-quant", DISTILBERT + RERANKER, "prune,quant", 2048),
+    Ours("ours-prune-quant", NER, "prune,quant", 1083),
+    Ours("ours-prune-quant", RETRIEVAL, "prune,quant", 1400),
+    Ours("ours-prune-quant", DETR + VAD, "prune,quant", FEEDS),
     Ours("ours-clean", DISTILBERT, "clean", None),
     Ours("ours-no-data", FIVE, "svd,quant", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),
@@ -90,6 +110,7 @@ RUNS: tuple[Run, ...] = (
         for seed in (1, 2)
     ),
     Ours("ours-auto", LSTM, "auto", 60_000),
+    Ours("ours-auto", VAD, "auto", FEEDS),
     Ours("ours-inq5", RESNET18, "inq:bits=5", 300, f"{_LONG} {_UNGATED}"),
     *(
         Ours(f"ours-inq{bits}{label}", MLP, f"inq:bits={bits}{options}", samples, _UNGATED)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from benchmarks.latency import HEADLINE, Setting, Timings
 from benchmarks.outcome import Outcome
-from benchmarks.quality import Quality, evaluate, is_encoder
-from benchmarks.runs import PAIRS, Peer
+from benchmarks.quality import Quality, evaluate
+from benchmarks.runs import FEEDS, PAIRS, Peer
+from benchmarks.tasks import task_of
 from models.workload import Workload
 
 TOLERABLE_LOSS = 1.5
@@ -29,33 +30,53 @@ def render(workload: Workload, outcomes: list[Outcome], latency: dict[Setting, T
     results = [{"Run": "float"} | _model_cells(workload, workload.model, original)]
     speeds = [{"Run": "float"} | _latency_cells(workload.model, [], latency)]
     for outcome in outcomes:
-        title = {"Run": _title(outcome, best)}
+        name = {"Run": title(outcome, best)}
         cells = _model_cells(workload, outcome.model, outcome.quality)
-        results.append(title | cells | _cost_cells(outcome))
-        speeds.append(title | _latency_cells(outcome.model, references, latency))
+        results.append(name | cells | _cost_cells(workload, outcome) | report_cells(outcome))
+        speeds.append(name | _latency_cells(outcome.model, references, latency))
     legend = "Latency (speed against float" + (" / against the best peer):" if best else "):")
     return "\n\n".join([f"### {workload.name}", table(results), legend, table(speeds)])
 
 
-def _title(outcome: Outcome, best: Outcome | None) -> str:
+def title(outcome: Outcome, best: Outcome | None = None) -> str:
     if outcome is best:
         return f"{outcome.run.label} (best peer)"
     return outcome.run.label + (" (**rejected**)" if outcome.rejected else "")
 
 
 def _model_cells(workload: Workload, model: Path, quality: Quality) -> Row:
-    size = _size(model)
-    cells = {"Size": f"{size / 1e6:.2f} MB", "Smaller": f"{_size(workload.model) / size:.2f}x"}
-    if is_encoder(workload):
-        cells |= {"Spearman": f"{quality.score:.2f}", "Cosine": f"{quality.closeness:.4f}"}
-    else:
-        cells |= {"Accuracy": f"{quality.score:.2f}%", "Agreement": f"{quality.closeness:.2%}"}
-    return cells | {"Points lost": f"{quality.lost:z.2f}"}
-
-
-def _cost_cells(outcome: Outcome) -> Row:
+    task = task_of(workload)
+    score, closeness = task.score_column, task.closeness_column
     return {
-        "Samples": "pairs" if outcome.run.samples == PAIRS else str(outcome.run.samples or "none"),
+        "Size": f"{_size(model) / 1e6:.2f} MB",
+        "Smaller": f"{times_smaller(workload, model):.2f}x",
+        score.title: score.template.format(quality.score),
+        closeness.title: closeness.template.format(quality.closeness),
+        "Points lost": f"{quality.lost:z.2f}",
+    }
+
+
+def report_cells(outcome: Outcome) -> Row:
+    """What onnxshrink said of its own result. In its report, what is not finite is null."""
+    if (reported := outcome.reported) is None:
+        return {}
+    cells = {"Metric": reported["metric"]}
+    for key in ("drop", "bound"):
+        if key in reported:
+            figure = reported[key]
+            cells[f"Reported {key}"] = "none" if figure is None else f"{figure:z.2f}"
+    return cells
+
+
+def _samples(workload: Workload, samples: int | None) -> str:
+    if samples == FEEDS:
+        return str(len(list(workload.calib_feeds.iterdir())))
+    return "pairs" if samples == PAIRS else str(samples or "none")
+
+
+def _cost_cells(workload: Workload, outcome: Outcome) -> Row:
+    return {
+        "Samples": _samples(workload, outcome.run.samples),
         "Tool time": f"{outcome.cost.seconds:.1f} s",
         "Peak memory": f"{outcome.cost.peak_bytes / 1e9:.2f} GB",
     }
@@ -70,6 +91,10 @@ def _latency_cells(model: Path, references: list[Path], latency: dict[Setting, T
         column = f"Batch {batch}, {threads} thread{'s' if threads > 1 else ''}"
         cells[column] = f"{text} ({speeds})" if speeds else text
     return cells
+
+
+def times_smaller(workload: Workload, model: Path) -> float:
+    return _size(workload.model) / _size(model)
 
 
 def _size(model: Path) -> int:
