@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink import manager, pipeline
+from onnxshrink import pipeline, verdict
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import io
 from onnxshrink.graph.layers import find_layers
@@ -76,8 +76,8 @@ def test_a_result_that_measures_slower_goes_back_to_float_kernels(monkeypatch):
     def latencies(models, *_):
         return [1.0, 2.0 if integer_kernels(io.to_proto(models[1])) else 1.0]
 
-    monkeypatch.setattr(manager, "latencies", latencies)
-    monkeypatch.setattr(manager, "_SLOWER_BY", 0)
+    monkeypatch.setattr(verdict, "latencies", latencies)
+    monkeypatch.setattr(verdict, "_SLOWER_BY", 0)
     model, feeds = KINDS["residual_net"]()
     result = onnxshrink.optimize(model, "quant", data=feeds)
     assert integer_kernels(result.model) == 0

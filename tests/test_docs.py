@@ -21,8 +21,7 @@ from markdown_it import MarkdownIt
 
 import onnxshrink
 from onnxshrink import cli
-from onnxshrink.metrics.base import Metric
-from onnxshrink.metrics.choose import NAMES  # noqa: F401  # Loads each kind of metric.
+from onnxshrink.evaluation.task import Task
 from onnxshrink.pipeline import build_pipeline
 from tests.doc_examples import provide
 from tests.helpers import ROOT
@@ -78,8 +77,7 @@ def run_command(line, monkeypatch):
 
 def failures(text, monkeypatch, capsys):
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    for metric in Metric.__subclasses__():
-        monkeypatch.setattr(metric, "default_limit", metric.default_limit and 1e4)
+    monkeypatch.setattr(Task, "limited", lambda _, scale: scale._replace(limit=1e4))
     variables, found = {"onnxshrink": onnxshrink}, []
     for line, language, code in examples(text):
         if NEEDS_TORCH.search(code) and not find_spec("torch"):

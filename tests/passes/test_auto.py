@@ -9,14 +9,13 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink.gate import Gate
-from onnxshrink.metrics.base import Score
 from onnxshrink.passes.auto.search import Search
 from onnxshrink.runtime import timing
 from tests.cases import CASES, Builder
 from tests.helpers import ROOT, error, integer_kernels, interface, run
 from tests.kinds import KINDS
 from tests.levels import correlated
+from tests.refusals import refuse_integer_kernels, refuse_the_first
 from tests.stacks import parsed
 from tests.train.nets import classifier, samples
 
@@ -32,27 +31,6 @@ def wide():
 
 
 MODEL, DATA, NEW = wide(), correlated(256, 2048), correlated(256, 512, seed=2)
-
-
-def refuse_the_first(monkeypatch):
-    measure, judged = Gate.measure, []
-
-    def strict(self, model, label):
-        judged.extend([model] * (label == "Judging the result"))
-        return Score(99, 0) if judged == [model] else measure(self, model, label)
-
-    monkeypatch.setattr(Gate, "measure", strict)
-    return judged
-
-
-def refuse_integer_kernels(monkeypatch):
-    measure = Gate.measure
-
-    def strict(self, model, label):
-        integer = any("Quantize" in node.op_type for node in model.graph)
-        return Score(99, 0) if integer and "Judging" in label else measure(self, model, label)
-
-    monkeypatch.setattr(Gate, "measure", strict)
 
 
 def interrupt(*_):
@@ -177,7 +155,7 @@ def test_the_time_limit_ends_a_step_midway(monkeypatch):
 def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
     judged = refuse_the_first(monkeypatch)
     report = search().report
-    assert len(judged) == 2 and report.quality.passed and "have had a say" in report.notes[0]
+    assert len(judged) == 2 and report.quality.passed and report.quality.looks == 2
     _, plain, refused, gentler = report.passes[1].frontier
     assert gentler.chosen and refused.bytes < gentler.bytes < plain.bytes
 
@@ -196,7 +174,7 @@ def test_a_refused_quantization_gives_way_by_degrees(monkeypatch, goal):
 
 
 def test_a_long_search_holds_out_more_samples(monkeypatch):
-    monkeypatch.setattr("onnxshrink.job._HOLD_OUT_WORK", 100.5 * 251_904)  # Of 100 samples.
+    monkeypatch.setattr("onnxshrink.evaluation.splits._HOLD_OUT_WORK", 100.5 * 251_904)
     monkeypatch.setattr(Search, "spend_budget", interrupt)
     reports = search("clean").report, search(time_limit="1m").report, search().report
     assert [report.quality.samples for report in reports] == [100, 100, 402]
@@ -204,7 +182,7 @@ def test_a_long_search_holds_out_more_samples(monkeypatch):
 
 @pytest.mark.parametrize("limit", [12, "off"])
 def test_a_recipe_holds_out_the_samples_that_its_search_did(monkeypatch, tmp_path, limit):
-    monkeypatch.setattr("onnxshrink.job._HOLD_OUT_WORK", 100.5 * 251_904)
+    monkeypatch.setattr("onnxshrink.evaluation.splits._HOLD_OUT_WORK", 100.5 * 251_904)
     found = search(max_drop=limit)
     found.save_recipe(recipe := tmp_path / "plan.toml")
     assert search(None, recipe=recipe, max_drop=limit).model == found.model

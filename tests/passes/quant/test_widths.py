@@ -5,13 +5,12 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink.gate import Gate
 from onnxshrink.graph.io import tensor_bytes
-from onnxshrink.metrics.base import Score
 from tests.cases import CASES
 from tests.helpers import error, integer_kernels, interface, kernels, run, shrink, tensors
 from tests.kinds import KINDS
 from tests.levels import bell, correlated, decoded, product
+from tests.refusals import refuse_the_first
 
 GRAPHS = CASES | KINDS
 
@@ -112,18 +111,10 @@ def test_goal_size_spends_the_budget_on_codes_of_variable_length():
 
 
 def test_after_a_refusal_bits_come_back_and_kernels_stay(monkeypatch):
-    measure, judged = Gate.measure, []
-
-    def strict(self, model, label):
-        judged.extend([tensor_bytes(model)] * ("Judging" in label))
-        return (
-            Score(9, 0) if "Judging" in label and len(judged) == 1 else measure(self, model, label)
-        )
-
-    monkeypatch.setattr(Gate, "measure", strict)
+    judged = refuse_the_first(monkeypatch)
     model = product(bell(512, 256))
     result = onnxshrink.optimize(model, "quant", data=correlated(512, 4096), goal="size").model
-    refused, kept = judged
+    refused, kept = map(tensor_bytes, judged)
     assert refused < kept < 0.8 * 512 * 256 and integer_kernels(result) == 1
 
 
