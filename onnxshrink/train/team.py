@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from onnxshrink.ranks import rank, rank_count
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=6)  # Ranks meet again only after the passes between two trainings.
+_BACKENDS: Any = torch.backends  # Its settings of precision have no type annotations.
 
 
 def find_device(name: str) -> torch.device:
@@ -93,7 +94,10 @@ def parallel(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def training_arithmetic(device: torch.device) -> Iterator[None]:
-    """Sum in a fixed order on the CPU, and flush the slow denormals that Adam decays into."""
+    """Compute in full float32 and, on the CPU, sum in a fixed order.
+
+    The slow denormals that Adam decays into are flushed.
+    """
     strict = torch.are_deterministic_algorithms_enabled()
     if switch := device.type == "cpu" and not strict:
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -102,7 +106,7 @@ def training_arithmetic(device: torch.device) -> Iterator[None]:
     flags: Any = deterministic
     filling, flags.fill_uninitialized_memory = flags.fill_uninitialized_memory, False
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), _full_float32():
             yield
     finally:
         torch.set_flush_denormal(False)
@@ -112,12 +116,29 @@ def training_arithmetic(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def rough_products(wanted: bool) -> Iterator[None]:
+def _full_float32() -> Iterator[None]:
+    """Keep torch from running float32 operators in TF32 or bfloat16.
+
+    cuDNN uses TF32 by default. Its 10 bits would look like an error of the student's, and flip
+    roundings that onnxruntime does not flip.
+    """
+    cuda, cudnn, cpu = _BACKENDS.cuda, _BACKENDS.cudnn, _BACKENDS.mkldnn
+    with ExitStack() as stack:
+        for operators in (cuda.matmul, cudnn.conv, cudnn.rnn, cpu.matmul, cpu.conv, cpu.rnn):
+            if operators.fp32_precision in ("tf32", "bf16"):
+                stack.enter_context(_precision(operators, "ieee"))
+        yield
+
+
+def rough_products(wanted: bool) -> AbstractContextManager[None]:
     """Multiply matrices in bfloat16 where the CPU can. All tensors stay float32."""
-    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = products.fp32_precision
-    products.fp32_precision = "bf16" if wanted else before
+    return _precision(_BACKENDS.mkldnn.matmul, "bf16") if wanted else nullcontext()
+
+
+@contextmanager
+def _precision(operators: Any, precision: str) -> Iterator[None]:
+    before, operators.fp32_precision = operators.fp32_precision, precision
     try:
         yield
     finally:
-        products.fp32_precision = before
+        operators.fp32_precision = before
