@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from types import UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Self,
+    TypeAlias,
+    Union,
+    get_args,
+    get_origin,
+)
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
+from onnxshrink import numerals
 from onnxshrink.errors import UsageError
 
 if TYPE_CHECKING:
@@ -25,6 +45,7 @@ if TYPE_CHECKING:
 Choices: TypeAlias = dict[str, int | str]
 #: Makes a result when it is needed, if it can.
 Later: TypeAlias = Callable[[], "Outcome | None"]
+_LARGEST_OPTION = 10**15  # Products of an option and a size must still fit NumPy's integers.
 
 
 class Stage(Enum):
@@ -91,6 +112,15 @@ def option_name(field_name: str) -> str:
     return field_name.replace("_", "-")
 
 
+def _alternatives(annotation: Any) -> list[Any]:
+    """The types in a union, without their constraints."""
+    if get_origin(annotation) is Annotated:
+        return _alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [kind for member in get_args(annotation) for kind in _alternatives(member)]
+    return [annotation]
+
+
 class Pass(BaseModel):
     """Base of every pass. Its fields are its options, and its docstring is its help."""
 
@@ -115,6 +145,19 @@ class Pass(BaseModel):
         except ValidationError as error:
             raise UsageError(self._explain(error)) from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        """Read the options that take numbers. Words and units are left to each option's type."""
+        kinds = _alternatives(cls.model_fields[str(info.field_name)].annotation)
+        if str in kinds or (int not in kinds and float not in kinds):
+            return value
+        if isinstance(value, str) and re.fullmatch(r"\W*\d[\d\W_eE]*", value):
+            value = numerals.decimal(value) if float in kinds else numerals.integer(value)
+        if isinstance(value, int | float) and abs(value) > _LARGEST_OPTION:
+            raise ValueError(numerals.TOO_LARGE)
+        return value
+
     @classmethod
     def _explain(cls, error: ValidationError) -> str:
         fault = error.errors()[0]
@@ -125,7 +168,8 @@ class Pass(BaseModel):
         if fault["type"] == "extra_forbidden":
             known = ", ".join(map(option_name, cls.model_fields)) or "none"
             return f"{cls.name} has no option {option!r}. Its options: {known}."
-        return f"{cls.name}:{option}={fault['input']} is not valid. {message}."
+        value = numerals.shown(fault["input"], str)
+        return f"{cls.name}:{option}={value} is not valid. {message}."
 
     def spec(self) -> str:
         """This pass as it is written on the command line."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from importlib.metadata import entry_points
 from typing import TypeAlias
@@ -15,6 +16,8 @@ PassSpec: TypeAlias = str | Pass | Iterable[str | Pass]
 GROUP = "onnxshrink.passes"
 DEFAULT = "auto"
 _FIRST = "clean"
+# A comma inside a number, and the colon of a Windows drive, belong to the option's value.
+_NEXT_PASS, _NEXT_OPTION = re.compile(r"(?<![\d=]),|,(?!\d)"), re.compile(r":(?![\\/])")
 
 
 def pass_names() -> list[str]:
@@ -44,7 +47,7 @@ def field_name(option: str) -> str:
 
 
 def _parse(text: str) -> Pass:
-    name, *items = (part.strip() for part in text.split(":"))
+    name, *items = (part.strip() for part in _NEXT_OPTION.split(text))
     kind = pass_class(name)
     options: dict[str, str] = {}
     for item in items:
@@ -65,7 +68,7 @@ def build_pipeline(spec: PassSpec) -> list[Pass]:
         if isinstance(item, Pass):
             passes.append(item)
         elif isinstance(item, str):
-            passes += [_parse(text) for text in item.split(",") if text.strip()]
+            passes += [_parse(text) for text in _NEXT_PASS.split(item) if text.strip()]
         else:
             raise UsageError(f"{item!r} is no pass. Give a name, or an instance such as Quant().")
     if not passes:

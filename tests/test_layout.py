@@ -23,7 +23,7 @@ LEVELS = [
     "data graph",
     "__init__ solve",
     "allocator contract extras files interrupts progress ranks",
-    "arrays errors",
+    "arrays errors numerals",
 ]
 LEVEL = {part: -index for index, line in enumerate(LEVELS) for part in line.split()}
 ONLY_IN = {"onnxruntime": "runtime", "torch": "train"}

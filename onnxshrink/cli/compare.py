@@ -18,6 +18,7 @@ from onnxshrink.cli.options import (
     InputShapes,
     Metric,
     Threads,
+    number,
     option,
     parse_shapes,
 )
@@ -30,7 +31,7 @@ def compare(
     data: Data = None,
     metric: Metric = "auto",
     max_drop: Annotated[str | None, option("Exit with 3 if B loses more.", "X|off")] = None,
-    tolerance: Annotated[float, option("The % error past which a layer diverges.", "X")] = 1.0,
+    tolerance: Annotated[float, number("The % error past which a layer diverges.", "X")] = 1.0,
     input_shape: InputShapes = None,
     everything: Everything = False,
     as_json: AsJson = False,

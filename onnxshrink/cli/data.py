@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from onnxshrink.cli.options import option
+from onnxshrink.cli.options import integer, option
 from onnxshrink.data.functions import split_function
 from onnxshrink.errors import UsageError
 
@@ -60,7 +60,9 @@ def with_data(command: Callable[..., None]) -> Callable[..., None]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, option(f"{group}: {text}", metavar)],
+            annotation=Annotated[
+                kind | None, (integer if kind is int else option)(f"{group}: {text}", metavar)
+            ],
         )
         for group, options in (("Images", _IMAGES), ("Text", _TEXT))
         for name, (kind, metavar, text) in options.items()

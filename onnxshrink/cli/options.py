@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from onnxshrink import numerals
 from onnxshrink.errors import UsageError
 
 
 def option(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar)
+
+
+def number(text: str, metavar: str, read: Callable[[str], float] = numerals.decimal) -> Any:
+    """An option that holds one number. Typer's own reading would take 0_5 for 5."""
+
+    def parse(value: Any) -> float:
+        try:
+            return read(str(value))
+        except ValueError as error:
+            raise typer.BadParameter(f"{numerals.shown(value)}. {error}.") from None
+
+    return typer.Option(help=text, metavar=metavar, parser=parse)
+
+
+def integer(text: str, metavar: str = "N") -> Any:
+    return number(text, metavar, numerals.integer)
 
 
 Out = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Where the result goes.")]
@@ -23,24 +40,27 @@ Metric = Annotated[str, option("auto, top1, cosine, error, perplexity or FILE.py
 MaxDrop = Annotated[str | None, option("The largest drop allowed, or off.", "X|off")]
 TimeLimit = Annotated[str, option("When searches and training stop.", "TIME")]
 ReportPath = Annotated[Path | None, option("Write a report: FILE.json or FILE.html.", "FILE")]
-Threads = Annotated[int, option("The threads with which latency is measured.", "N")]
-Seed = Annotated[int, option("The same seed gives the same file.", "N")]
+Threads = Annotated[int, integer("The threads with which latency is measured.")]
+Seed = Annotated[int, integer("The same seed gives the same file.")]
 Device = Annotated[str, option("Where passes that train do so.", "cpu|cuda")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 Everything = Annotated[bool, typer.Option("--all", help="Show every layer.")]
 InputShapes = Annotated[
     list[str] | None, option("The shape to time at. Repeat per input.", "[NAME:]1,3,224,224")
 ]
-InputSeed = Annotated[int, option("The seed of made-up inputs.", "N")]
+InputSeed = Annotated[int, integer("The seed of made-up inputs.")]
 
 
 def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     """The name, which may be empty, and the sizes."""
     name, _, dims = text.rpartition(":")
-    sizes = re.split(r"[,x]", dims.lower().strip(" [](),"))
-    if not all(size.strip().isdecimal() for size in sizes):
-        raise UsageError(f"Cannot read the input shape {text!r}. Write it as name:1,3,224,224.")
-    return name, tuple(map(int, sizes))
+    try:
+        return name, tuple(map(numerals.integer, numerals.items(dims, "x")))
+    except ValueError as error:
+        raise UsageError(
+            f"Cannot read the input shape {numerals.shown(text)}. {error}. A shape is written as "
+            "name:1,3,224,224."
+        ) from None
 
 
 def parse_shapes(texts: list[str] | None, model: Path) -> dict[str, tuple[int, ...]]:

@@ -6,13 +6,13 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fractions import Fraction
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from onnxshrink import numerals
 from onnxshrink.arrays import Array
 from onnxshrink.errors import DataError, InputError, UsageError
 
@@ -21,31 +21,44 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _MOST_PIXELS, _LONGEST_SIDE = 1 << 26, 1 << 13
 
 
-def _words(value: Any, separators: str) -> list[Any]:
-    if isinstance(value, str):
-        return re.split(rf"[\s{separators}]+", value.lower().strip(" []()"))
-    return list(np.ravel(value).tolist())
+def _numbers(value: Any) -> list[Any]:
+    if not isinstance(value, str):
+        return list(np.ravel(value).tolist())
+    found = [numerals.decimal(item) for item in numerals.items(value)]
+    # No image has two channels or six: those are one value or three, each with a decimal comma.
+    if "," in value and "." not in value and len(found) in (2, 6):
+        raise ValueError("Commas divide the channels. Write decimals with a point, as in 0.5")
+    return found
 
 
 def _size(value: Any) -> Any:
-    sides = _words(value, ",x")
+    if not isinstance(value, str):
+        sides = np.ravel(value).tolist()
+    elif re.fullmatch(r"\d,\d{3}", value.strip()):
+        raise ValueError("A comma may mark thousands or two sides. Write 1280 or 720x1280")
+    else:
+        sides = [numerals.integer(item) for item in numerals.items(value, "x")]
     return sides[0] if len(sides) == 1 else sides
 
 
 def _square(value: Any) -> Any:
-    sides = _words(value, ",x")
-    return sides * 2 if len(sides) == 1 else sides
+    size = _size(value)
+    return size if isinstance(size, list) else [size, size]
 
 
-def _fraction(value: Any) -> Any:
+def _fraction(text: str) -> float:
+    above, slash, below = text.partition("/")
     try:
-        return float(Fraction(value)) if isinstance(value, str) and "/" in value else value
+        return numerals.decimal(above) / (numerals.decimal(below) if slash else 1)
     except ZeroDivisionError as error:
-        raise ValueError("It divides by zero") from error
+        raise ValueError("It divides by zero. Write it as 1/255") from error
 
 
 _Side: TypeAlias = Annotated[int, Field(gt=0, le=_LONGEST_SIDE)]
-_Listed = BeforeValidator(lambda value: _words(value, ","))
+# Within these bounds, normalised pixels stay finite in float32.
+_Factor: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9)]
+_Offset: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
+_Listed = BeforeValidator(_numbers)
 _Word = BeforeValidator(lambda value: str(value).lower().replace("gray", "grey"))
 
 
@@ -62,9 +75,9 @@ class Steps(BaseModel):
         Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"], _Word
     ] = "bilinear"
     crop: Annotated[tuple[_Side, _Side], BeforeValidator(_square)] | None = None
-    scale: Annotated[PositiveFloat, BeforeValidator(_fraction)] | None = None
-    mean: Annotated[tuple[float, ...], _Listed] | None = None
-    std: Annotated[tuple[PositiveFloat, ...], _Listed] | None = None
+    scale: Annotated[_Factor, BeforeValidator(numerals.from_text(_fraction))] | None = None
+    mean: Annotated[tuple[_Offset, ...], _Listed] | None = None
+    std: Annotated[tuple[_Factor, ...], _Listed] | None = None
     layout: Annotated[Literal["nchw", "nhwc"], _Word] | None = None
 
     @classmethod
@@ -74,7 +87,8 @@ class Steps(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             name, why = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-            raise UsageError(f"{stated[name]!r} is not valid as --{name}{where}. {why}.") from None
+            value = numerals.shown(stated[name])
+            raise UsageError(f"{value} is not valid as --{name}{where}. {why}.") from None
 
     def decode(self, file: str) -> Array:
         """The bytes of an image, upright and at their final size, with channels last."""

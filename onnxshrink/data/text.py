@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxshrink import numerals
 from onnxshrink.arrays import Array
 from onnxshrink.data.listing import file_or_member, files_in, lines_of, reading
 from onnxshrink.data.padding import Padding
@@ -59,7 +60,10 @@ class Text:
         if tokenizer is None:
             raise UsageError("Text needs the model's tokenizer.json. Give it with --tokenizer.")
         if max_tokens is not None and max_tokens not in range(1, _MOST_TOKENS + 1):
-            raise UsageError(f"{max_tokens!r} is not valid as --max-tokens. Give 1 to 2^20.")
+            raise UsageError(
+                f"{numerals.shown(max_tokens)} is not valid as --max-tokens. "
+                "Give an integer from 1 to 2^20."
+            )
         require("tokenizers", "text", "Reading text")
         self._lines = Path(lines) if isinstance(lines, str | os.PathLike) else lines
         self._tokenizer, self._max_tokens = file_or_member(tokenizer, "tokenizer.json"), max_tokens

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import Field, field_validator
 
+from onnxshrink import numerals
 from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import fake, packing
@@ -170,7 +171,7 @@ def _named(model: ir.Model, names: list[str]) -> list[Layer]:
 
 def _shares(schedule: str) -> list[float]:
     try:
-        shares = [float(part) for part in PRESETS.get(schedule.lower(), schedule).split("/")]
+        shares = list(map(numerals.decimal, PRESETS.get(schedule.lower(), schedule).split("/")))
     except ValueError:
         shares = []
     if shares[-1:] != [1] or not all(a < b for a, b in itertools.pairwise([0, *shares])):
