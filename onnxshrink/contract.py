@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
+from pathlib import PurePath
 from types import UnionType
 from typing import (
     TYPE_CHECKING,
@@ -171,9 +172,14 @@ class Pass(BaseModel):
         value = numerals.shown(fault["input"], str)
         return f"{cls.name}:{option}={value} is not valid. {message}."
 
-    def spec(self) -> str:
-        """This pass as it is written on the command line."""
+    def spec(self, *, paths: bool = False) -> str:
+        """This pass as it is written on the command line.
+
+        Reports are shared, so a local path reads ``FILE`` unless ``paths`` is set.
+        """
         stated = self.model_dump(exclude_defaults=True)
+        if not paths:
+            stated |= {key: "FILE" for key, value in stated.items() if isinstance(value, PurePath)}
         return ":".join([self.name, *(f"{option_name(k)}={v}" for k, v in stated.items())])
 
     @property

@@ -84,7 +84,7 @@ def _check_order(passes: list[Pass]) -> None:
     late = [each for each in passes[grid:] if each.stage is Stage.STRUCTURE]
     if late:
         rest = [each for each in passes[grid:] if each.stage is not Stage.STRUCTURE]
-        order = ",".join(each.spec() for each in [*passes[:grid], *late, *rest])
+        order = ",".join(each.spec(paths=True) for each in [*passes[:grid], *late, *rest])
         raise UsageError(
             f"{late[0].name} cannot follow {passes[grid].name}: it would take the weights off "
             f"their grid. Use the order {order}."
