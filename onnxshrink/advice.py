@@ -77,7 +77,7 @@ def _with_training(passes: list[Pass]) -> str | None:
         if each.stage is Stage.RECOVERY:
             break
         if each.needs_training:
-            specs = [step.spec() for step in passes]
+            specs = [step.spec(paths=True) for step in passes]
             specs.insert(place, "finetune")
             pipeline = shlex.quote(",".join(spec for spec in specs if spec != "clean"))
             return f"{each.name} needs training afterwards: use --passes {pipeline} with --data."
