@@ -14,7 +14,7 @@ from onnxshrink.contract import Pass, option_name
 from onnxshrink.errors import UsageError
 from onnxshrink.files import staged
 
-FORMAT_VERSION = 2  # Version 1 lacks only the seconds of the search.
+FORMAT_VERSION = 2  # Version 1 lacks the seconds of the search.
 _SECONDS = "search-seconds"
 #: A recipe may come from anyone, so it names no file to write.
 _LOCAL = ("checkpoint", "export")
@@ -65,10 +65,10 @@ def load_recipe(path: str | os.PathLike[str]) -> Replay:
             f"{path} is no recipe: that holds 'format-version = {FORMAT_VERSION}' and [[pass]] "
             f"tables, and nothing else but {_SECONDS}. {_REMEDY}"
         )
-    return Replay([_step(table, path) for table in tables], seconds)
+    return Replay([_step(table, path, version) for table in tables], seconds)
 
 
-def _step(table: Any, path: str | os.PathLike[str]) -> Pass:
+def _step(table: Any, path: str | os.PathLike[str], version: int) -> Pass:
     if not isinstance(table, dict) or not isinstance(table.get("name"), str):
         raise UsageError(f"A [[pass]] in the recipe {path} has no name. {_REMEDY}")
     kind, plan = pipeline.pass_class(table.pop("name")), table.pop("plan", None)
@@ -77,7 +77,12 @@ def _step(table: Any, path: str | os.PathLike[str]) -> Pass:
         raise UsageError(f"A recipe may not name a file to write. Take {local[0]} out of {path}.")
     if plan is not None and not kind.plans:
         raise UsageError(f"{kind.name} takes no plan. Take it out of {path}.")
-    if plan is not None and (both := [key for key in kind.amounts if key in options]):
+    # Version 1 was saved with the stated amount beside the plan, which took its place.
+    if (
+        plan is not None
+        and version > 1
+        and (both := [key for key in kind.amounts if key in options])
+    ):
         raise UsageError(
             f"{kind.name} has both {both[0]} and a plan in {path}. Take one of them out."
         )

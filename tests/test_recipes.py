@@ -98,7 +98,6 @@ def test_a_stored_recipe_is_followed(replay, text):
         ("= 128", "= 500", "from 1 to 384"),
         ("= 32", '= "half"', "rank 'half'"),
         ("= 32", "= 200", "from 1 to 153"),
-        ("equalize = false", "bits = 4", "both bits and a plan"),
         ("= 32", "= 0.5", "whole number"),
         ("Gemm_4", "Gemm_9", "'Gemm_9', which is not in this model"),
         ("Gemm_4", "a.b", "quotes"),
@@ -112,6 +111,13 @@ def test_a_stored_recipe_is_followed(replay, text):
 def test_faults_are_named(replay, old, new, message):
     with pytest.raises(onnxshrink.UsageError, match=message):
         replay(STORED.replace(old, new))
+
+
+def test_an_amount_beside_a_plan_gives_way_in_format_1_only(replay):
+    both = STORED.replace("equalize = false", "equalize = false\nbits = 4")
+    assert replay(both).model == replay(STORED).model
+    with pytest.raises(onnxshrink.UsageError, match="both bits and a plan"):
+        replay(both.replace("version = 1", "version = 2"))
 
 
 def test_a_recipe_and_passes_exclude_each_other(tmp_path):
