@@ -169,7 +169,7 @@ class Trainer:
     @torch.no_grad()
     def _restore(self, tensors: list[torch.Tensor]) -> None:
         for parameter, tensor in zip(self._parameters, tensors, strict=True):
-            parameter.copy_(tensor)
+            parameter.copy_(tensor.reshape_as(parameter))
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -187,7 +187,9 @@ class Trainer:
         cut_short = history.hurried or history.back_offs > MOST_BACK_OFFS
         if not (least - 1) * (not cut_short) <= history.step <= min(most + 1, steps):
             return False
-        if [tensor.shape for tensor in state["best"]] != [p.shape for p in self._parameters]:
+        # Some checkpoints of version 1 hold the scales of grids with another axis of size one.
+        stored, own = ([t.squeeze().shape for t in x] for x in (state["best"], self._parameters))
+        if stored != own:
             return False
         self._restore(state["best"])
         return math.isclose(self._held_out_loss(), history.best_loss, rel_tol=_ALIKE)
@@ -196,5 +198,7 @@ class Trainer:
         self._history, self._best = History(**state["history"]), state["best"]
         self._restore(state["parameters"])
         self._optimizer.load_state_dict(state["optimizer"])
+        for parameter, moments in self._optimizer.state.items():
+            moments |= {k: moments[k].reshape_as(parameter) for k in ("exp_avg", "exp_avg_sq")}
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
