@@ -14,7 +14,7 @@ from onnxshrink.data.classes import ClassList, classes_of
 from onnxshrink.data.image_input import ImageInput, image_input
 from onnxshrink.data.listing import file_or_member, files_in, files_under
 from onnxshrink.data.pixels import Steps, opened
-from onnxshrink.data.preprocessor import read_preprocessor
+from onnxshrink.data.preprocessor import FILE_NAMES, read_preprocessor
 from onnxshrink.data.records import too_few_for_a_batch
 from onnxshrink.data.samples import Batch, OnDemand, Samples
 from onnxshrink.data.signature import Input
@@ -66,7 +66,7 @@ class Images:
         #: What is read.
         self.files = [Path(p) for p in (folder, classes) if isinstance(p, str | os.PathLike)]
         if preprocessor is not None:
-            config = file_or_member(preprocessor, "preprocessor_config.json")
+            config = file_or_member(preprocessor, *FILE_NAMES)
             stated = self._steps.model_dump(exclude_unset=True)
             self._steps = read_preprocessor(config).model_copy(update=stated)
             self._usual_layout = "nchw"

@@ -69,6 +69,8 @@ def read_json(path: Path) -> Any:
         raise DataError(f"{path} is not valid JSON: {error}. Check the file.") from error
 
 
-def file_or_member(path: str | os.PathLike[str], name: str) -> Path:
-    """A file, which may also be given by the model's folder that holds it under ``name``."""
-    return Path(path, name) if os.path.isdir(path) else Path(path)
+def file_or_member(path: str | os.PathLike[str], *names: str) -> Path:
+    """A file, which may also be given by the model's folder that holds it under such a name."""
+    if not os.path.isdir(path):
+        return Path(path)
+    return Path(path, next((name for name in names if Path(path, name).is_file()), names[0]))

@@ -58,6 +58,7 @@ _Side: TypeAlias = Annotated[int, Field(gt=0, le=_LONGEST_SIDE)]
 # Within these bounds, normalised pixels stay finite in float32.
 _Factor: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9)]
 _Offset: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
+_Share: TypeAlias = Annotated[float, Field(gt=0, le=2)]
 _Listed = BeforeValidator(_numbers)
 _Word = BeforeValidator(lambda value: str(value).lower().replace("gray", "grey"))
 
@@ -68,6 +69,8 @@ class Steps(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     channels: Annotated[Literal["rgb", "bgr", "grey", "rgba"], _Word] | None = None
+    #: The centre that is cut out before resizing, in shares of the shorter side.
+    window: tuple[_Share, _Share] | None = None
     #: The shorter side, or both.
     resize: Annotated[_Side | tuple[_Side, _Side], BeforeValidator(_size)] | None = None
     longest: _Side | None = None  #: A limit to the longer side, where the shorter is given.
@@ -75,6 +78,8 @@ class Steps(BaseModel):
         Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"], _Word
     ] = "bilinear"
     crop: Annotated[tuple[_Side, _Side], BeforeValidator(_square)] | None = None
+    #: Whether the crop's offsets are rounded to even, as in torchvision, and not down.
+    round_offsets: bool = False
     scale: Annotated[_Factor, BeforeValidator(numerals.from_text(_fraction))] | None = None
     mean: Annotated[tuple[_Offset, ...], _Listed] | None = None
     std: Annotated[tuple[_Factor, ...], _Listed] | None = None
@@ -95,17 +100,22 @@ class Steps(BaseModel):
         mode = {"grey": "L", "rgba": "RGBA"}.get(self.channels or "", "RGB")
         with opened(file) as stored:
             image = _converted(ImageOps.exif_transpose(stored), mode, stored.format)
+        if self.window is not None:
+            image = self._centre(image, *(max(int(x * min(image.size)), 1) for x in self.window))
         if self.resize is not None:
             height, width = self._resized(image.height, image.width)
             if height * width > _MOST_PIXELS:
                 raise DataError(f"{file} would be resized to {height}x{width}. Remove it.")
             image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         if self.crop is not None:
-            height, width = self.crop
-            top, left = (image.height - height) // 2, (image.width - width) // 2
-            image = image.crop((left, top, left + width, top + height))
+            image = self._centre(image, *self.crop)
         pixels = np.atleast_3d(np.asarray(image))
         return pixels[..., ::-1] if self.channels == "bgr" else pixels
+
+    def _centre(self, image: Image.Image, height: int, width: int) -> Image.Image:
+        spare = image.height - height, image.width - width
+        top, left = (round(each / 2) if self.round_offsets else each // 2 for each in spare)
+        return image.crop((left, top, left + width, top + height))
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         if isinstance(self.resize, tuple):
@@ -114,7 +124,9 @@ class Steps(BaseModel):
         short, long = sorted((height, width))
         sides = self.resize, self.resize * long // short
         if self.longest is not None and self.resize * long > self.longest * short:
-            sides = max(round(self.longest * short / long), 1), self.longest
+            exact = self.longest * short / long  # From here on, rounded as in transformers.
+            side = max(round(exact), 1)
+            sides = side, long if side == short else int(exact * long / short)
         return sides if height <= width else sides[::-1]
 
     def normalised(self, pixels: Array) -> Array:

@@ -109,7 +109,7 @@ def test_a_model_of_one_channel_gets_grey(dims, tmp_path):
         ("ViT", {"size": {"height": 6, "width": 9}}, by_hand((6, 9))),
         ("ViT", {"do_resize": False, "do_normalize": False}, by_hand(mean=0, std=1)),
         ("ConvNext", {"size": 7, "crop_pct": 0.875, "resample": 3}, by_hand((8, 12), 7, "BICUBIC")),
-        ("CLIP", {"size": 10, "crop_size": 8, "do_center_crop": True}, by_hand((10, 15), 8)),
+        ("CLIP", {"size": 10, "crop_size": 8}, by_hand((10, 15), 8, "BICUBIC")),
         ("Detr", {"size": {"shortest_edge": 10, "longest_edge": 99}}, by_hand((10, 15))),
         ("Detr", {"size": 10, "max_size": 12, "do_pad": True}, by_hand((8, 12))),
     ],
