@@ -26,7 +26,7 @@ from onnxshrink.errors import UsageError
 _SOURCES = ("data", "eval_data")
 # Each is named as the argument of ``Images`` or ``Text`` that it sets.
 _IMAGES = {
-    "preprocessor": (Path, "FILE", "a Hugging Face preprocessor_config.json."),
+    "preprocessor": (Path, "FILE", "a preprocessor_config.json, or timm's config.json."),
     "resize": (str, "N|HxW", "resize the shorter side to N, or to a height and width."),
     "crop": (str, "N|HxW", "then cut out the centre."),
     "interpolation": (str, "NAME", "bilinear, bicubic, nearest, lanczos, box or hamming."),
@@ -35,7 +35,7 @@ _IMAGES = {
     "std": (str, "R,G,B", "then divide by this."),
     "layout": (str, "nchw|nhwc", "where the channels go.  [default: as the model states]"),
     "channels": (str, "rgb|bgr|grey|rgba", "their order.  [default: by the input's depth]"),
-    "classes": (Path, "FILE", "the subfolders' names in the model's order, one per line."),
+    "classes": (Path, "FILE", "the subfolders' names in the model's order, as lines, CSV or JSON."),
 }
 _TEXT = {
     "tokenizer": (Path, "FILE", "a Hugging Face tokenizer.json."),

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.listing import lines_of, read_json
+from onnxshrink.data.class_lists import ClassList, Reading, readings_of
 from onnxshrink.errors import DataError
 
-#: A file, the names in the model's order, or the index of each name.
-ClassList: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[str, int]
+#: Ways to number the subfolders: the words for each, and the class of each subfolder.
+Numberings: TypeAlias = list[tuple[str, Array]]
 NO_FOLDER = -1
 
 
@@ -25,14 +25,12 @@ NO_FOLDER = -1
 class Classes:
     names: list[str]  #: Of the subfolders, sorted.
     folders: Array  #: ``(records, batch)``: each image's place in ``names``, or ``NO_FOLDER``.
-    stated: Array | None  #: The class of each subfolder, by the user's list.
+    stated: Numberings | None  #: By the user's list.
 
-    def mappings(self, count: int) -> dict[str, Array]:
+    def mappings(self, count: int) -> Numberings:
         """The classes that the subfolders may stand for, in a model that has ``count``."""
         found = {}
-        if self.stated is not None:
-            found["the class list"] = self.stated
-        else:
+        if self.stated is None:
             if all(re.fullmatch(r"\d{1,9}", name) for name in self.names):
                 found["their names"] = np.array([int(name) for name in self.names])
             if len(self.names) == count:  # One missing subfolder would shift all after it.
@@ -40,7 +38,7 @@ class Classes:
                 keys = [_natural(name) for name in self.names]
                 order = sorted(range(count), key=keys.__getitem__)
                 found["their natural order"] = np.argsort(order)
-        return {how: classes for how, classes in found.items() if classes.max() < count}
+        return [each for each in self.stated or found.items() if each[1].max() < count]
 
 
 def _natural(name: str) -> str:
@@ -61,36 +59,39 @@ def classes_of(
     place = {name: index for index, name in enumerate(names)}
     places = {f: place[parts[level]] if parts else NO_FOLDER for f, parts in folders.items()}
     found = np.array([places[os.path.dirname(file)] for file in files]).reshape(-1, batch)
-    return Classes(names, found, None if stated is None else _look_up(names, _entries(stated)))
-
-
-def _entries(stated: ClassList) -> list[tuple[str, int]]:
-    content: Any = stated
-    if isinstance(stated, str | os.PathLike):
-        path = Path(stated)
-        content = read_json(path) if path.suffix.lower() == ".json" else list(lines_of(path))
-    try:
-        if isinstance(content, Mapping) and "id2label" in content:
-            entries = [(name, int(index)) for index, name in content["id2label"].items()]
-        elif isinstance(content, Mapping):
-            entries = [(name, int(index)) for name, index in content.items()]
-        else:
-            entries = [(name, index) for index, name in enumerate(content)]
-        if any(index < 0 for _, index in entries):
-            raise ValueError("an index is negative")
-    except (AttributeError, TypeError, ValueError) as error:
-        raise DataError(
-            f"Cannot read the class list: {error}. Give one name per line, or a config.json "
-            "with id2label."
-        ) from error
-    return [(str(name), index) for name, index in entries]
+    return Classes(
+        names, found, None if stated is None else _numberings(names, readings_of(stated))
+    )
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]+", " ", name.casefold()).strip()
+    """File systems differ in how they compose accents."""
+    return re.sub(r"[\W_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def _look_up(names: list[str], entries: list[tuple[str, int]]) -> Array:
+def _numberings(names: list[str], readings: list[Reading]) -> Numberings:
+    """The subfolders' classes by each reading that names them all, once for each outcome."""
+    found: dict[tuple[int, ...], str] = {}
+    faults = []
+    for reading in readings:
+        matches = dict(zip(names, _look_up(names, reading.entries), strict=True))
+        if unclear := [(name, len(each)) for name, each in matches.items() if len(each) != 1]:
+            faults.append(unclear)
+            continue
+        numbers = [number for (number,) in matches.values()]
+        for start, words in reading.starts.items():
+            if start <= min(numbers):
+                found.setdefault(tuple(number - start for number in numbers), words)
+    if not found:
+        name, count = min(faults, key=len, default=[(names[0], 0)])[0]
+        raise DataError(
+            f"The subfolder {name!r} matches {count or 'none'} of the names in the class list. "
+            "Rename it or its entry, so that it matches one."
+        )
+    return [(f"the class list{words}", np.array(classes)) for classes, words in found.items()]
+
+
+def _look_up(names: list[str], entries: list[tuple[str, int]]) -> list[set[int]]:
     """By the name itself; else by its words; else by a part, as in ``n0144 tench, Tinca``."""
     exact, alike, partly = (defaultdict[str, set[int]](set) for _ in range(3))
     for name, index in entries:
@@ -98,13 +99,4 @@ def _look_up(names: list[str], entries: list[tuple[str, int]]) -> Array:
         alike[_key(name)].add(index)
         for part in (*name.split(","), *name.split()[:1]):
             partly[_key(part)].add(index)
-    classes = []
-    for name in names:
-        found = exact[name] or alike[_key(name)] or partly[_key(name)]
-        if len(found) != 1:
-            raise DataError(
-                f"The subfolder {name!r} matches {len(found) or 'none'} of the names in the class "
-                "list. Rename it or its entry, so that it matches one."
-            )
-        classes.append(min(found))
-    return np.array(classes)
+    return [exact[name] or alike[_key(name)] or partly[_key(name)] for name in names]

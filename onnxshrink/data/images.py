@@ -10,7 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxshrink.arrays import Array
-from onnxshrink.data.classes import ClassList, classes_of
+from onnxshrink.data.class_lists import ClassList
+from onnxshrink.data.classes import classes_of
 from onnxshrink.data.image_input import ImageInput, image_input
 from onnxshrink.data.listing import file_or_member, files_in, files_under
 from onnxshrink.data.pixels import Steps, opened

@@ -42,7 +42,7 @@ def with_labels(samples: Samples, session: Session) -> Samples:
     confirmed = [
         (accuracy, how, mapping)
         for answers, count in outputs
-        for how, mapping in classes.mappings(count).items()
+        for how, mapping in classes.mappings(count)
         if (accuracy := _accuracy(answers[inside], mapping[folders[inside]], count))
     ]
     if not confirmed:

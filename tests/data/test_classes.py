@@ -90,12 +90,57 @@ def test_a_wrong_mapping_gives_no_labels_but_a_note(names, classes, tmp_path):
         ("names.json", json.dumps(["zebra", "unused", "sea-lion", "n01"])),
         ("names.json", json.dumps({"n01": 3, "zebra": 0, "sea_lion": 2})),
         ("config.json", json.dumps({"id2label": {"3": "n01", "0": "zebra", "2": "sea lion, x"}})),
+        ("config.json", json.dumps({"label_names": ["zebra", "unused", "sea lion", "n01"]})),
+        ("names.json", json.dumps({"3": "n01", "0": "zebra", "2": "sea lion"})),
+        ("names.json", json.dumps({"3": ["n01", "x"], "0": ["y", "zebra"], "2": ["sea_lion"]})),
+        ("names.txt", "zebra\n\nsea lion\nn01"),
+        ("names.txt", "# Animals\n\nzebra\n\nunused\n\nsea lion\n\nn01\n"),
+        ("names.txt", "1 zebra\n2 unused\n3 sea lion\n4 n01\n"),
+        ("names.txt", "{3: 'n01, tench',\n 0: 'zebra',\n 2: 'sea lion'}"),
+        ("names.txt", "n01 3\nzebra 0\nsea lion 2\n"),
+        ("names.txt", "zebra, unused, sea lion, n01"),
+        ("names.csv", "zebra\nunused\nsea lion\nn01\n"),
+        ("names.csv", "name\nzebra\nunused\nsea lion\nn01\n"),
+        ("names.csv", "Tierart\r\nzebra\r\nunused\r\nsea lion\r\nn01\r\n"),
+        ("names.csv", ",0\n0,zebra\n1,unused\n2,sea lion\n3,n01\n"),
+        ("names.csv", '"name","id"\n"n01","3"\n"sea lion, ""x""","2"\n"zebra","0"\n'),
+        ("names.csv", "sep=;\nMy classes;\n;\nNr;Name\n4;n01\n3;sea lion, x\n1;zebra\n;\n"),
+        ("names.csv", "name,images\nzebra,2\nunused,9\nsea lion,1\nn01,0\n"),
+        ("names.tsv", "id\tgroup\tname\n3.0\tfish\tn01\n0.0\tzebra\tzebra\n2.0\tzebra\tsea lion"),
     ],
 )
 def test_class_lists(name, content, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
     names = ["zebra", "", "sea_lion", "n01"]
     assert_right(labelled(photos(tmp_path, names, classes=tmp_path / name)))
+
+
+@pytest.mark.parametrize(
+    ("first", "words"), [([], "class list."), (["label"], "class list after line 1.")]
+)
+def test_a_first_line_is_a_class_or_a_header_as_the_model_has_it(first, words, tmp_path):
+    """Its name does not tell, and without images of the first class neither do the subfolders."""
+    (path := tmp_path / "names.csv").write_text("\n".join([*first, "class", *LETTERS[1:]]))
+    samples = labelled(photos(tmp_path, ["", *LETTERS[1:]], classes=path))
+    assert_right(samples)
+    assert samples.notes[0].endswith(words)
+
+
+def test_a_table_that_the_model_does_not_follow_gives_no_labels(tmp_path):
+    rows = [f"{index};{name}" for index, name in enumerate(LETTERS[::-1])]
+    (path := tmp_path / "names.csv").write_text("\n".join(["id;name", *rows]))
+    samples = labelled(photos(tmp_path, LETTERS, classes=path))
+    assert samples.first.labels is None and "Check the class list" in samples.notes[0]
+
+
+def test_the_name_that_a_table_lacks_is_the_one_reported(tmp_path):
+    (path := tmp_path / "names.csv").write_text("0;a\n1;b\n")
+    with pytest.raises(DataError, match="'c' matches none"):
+        labelled(photos(tmp_path, LETTERS[:3], classes=path))
+
+
+def test_accents_match_however_they_are_composed(tmp_path):
+    assert_right(labelled(photos(tmp_path, ["cafe\u0301", "b"], classes=["caf\u00e9", "b"])))
 
 
 @pytest.mark.parametrize(
