@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,8 +59,10 @@ def load_recipe(path: str | os.PathLike[str]) -> Replay:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(f"The recipe {path} is of the later format {version}. Upgrade onnxshrink.")
     seconds = recipe.pop(_SECONDS, 0)
-    if type(seconds) not in (int, float) or not seconds >= 0:
-        raise UsageError(f"{_SECONDS} in the recipe {path} must be a number from 0 up. {_REMEDY}")
+    if type(seconds) not in (int, float) or not 0 <= seconds <= sys.float_info.max:
+        raise UsageError(
+            f"{_SECONDS} in the recipe {path} must be a finite number from 0 up. {_REMEDY}"
+        )
     if version not in range(1, FORMAT_VERSION + 1) or recipe or not isinstance(tables, list):
         raise UsageError(
             f"{path} is no recipe: that holds 'format-version = {FORMAT_VERSION}' and [[pass]] "

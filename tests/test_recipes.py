@@ -93,6 +93,7 @@ def test_a_stored_recipe_is_followed(replay, text):
     [
         ("version = 1", "version = 3", "Upgrade"),
         ("version = 1", 'version = 2\nsearch-seconds = "1h"', "number from 0 up"),
+        ("version = 1", f"version = 2\nsearch-seconds = {10**310}", "finite number"),
         ("format-version = 1", "", "no recipe"),
         ("= 128", "= ", "no TOML"),
         ("= 128", "= 500", "from 1 to 384"),

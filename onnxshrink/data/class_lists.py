@@ -38,7 +38,9 @@ def readings_of(stated: ClassList) -> list[Reading]:
         return [_structured(stated)]
     if (path := Path(stated)).suffix.lower() == ".json":
         return [_structured(read_json(path))]
-    return [reading for rows in _tables(list(lines_of(path))) for reading in _readings(rows)]
+    if not any(map(str.strip, lines := list(lines_of(path)))):
+        raise DataError(f"The class list {path} is empty. Give one name per line.")
+    return [reading for rows in _tables(lines) for reading in _readings(rows)]
 
 
 def _index(cell: Any) -> int | None:
@@ -79,9 +81,10 @@ def _tables(lines: list[str]) -> Iterator[Sequence[Sequence[str]]]:
     """The rows of cells, for each way of dividing the lines."""
     yield [[line] for line in lines]
     for delimiter in ",;\t|":
-        if any(delimiter in line for line in lines):
+        if any(delimiter in line or '"' in line for line in lines):
             with suppress(csv.Error):  # Another delimiter's quotes can make one endless field.
-                rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+                ended = (f"{line}\n" for line in lines)
+                rows = list(csv.reader(ended, delimiter=delimiter, skipinitialspace=True))
                 yield rows
                 if len(filled := [row for row in rows if any(row)]) == 1:
                     yield [[cell] for cell in filled[0]]

@@ -83,7 +83,7 @@ def _numberings(names: list[str], readings: list[Reading]) -> Numberings:
             if start <= min(numbers):
                 found.setdefault(tuple(number - start for number in numbers), words)
     if not found:
-        name, count = min(faults, key=len, default=[(names[0], 0)])[0]
+        name, count = min(faults, key=len)[0]
         raise DataError(
             f"The subfolder {name!r} matches {count or 'none'} of the names in the class list. "
             "Rename it or its entry, so that it matches one."

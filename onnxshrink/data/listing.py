@@ -62,11 +62,11 @@ def lines_of(path: Path) -> Iterator[str]:
 
 def read_json(path: Path) -> Any:
     with reading(path):
-        text = path.read_text(encoding="utf-8-sig")
+        content = path.read_bytes()
     try:
-        return json.loads(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise DataError(f"{path} is not valid JSON: {error}. Check the file.") from error
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON in UTF-8: {error}. Check the file.") from error
 
 
 def file_or_member(path: str | os.PathLike[str], *names: str) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -114,7 +115,9 @@ class Text:
         if self._lines.suffix.lower() in TABLES:
             raise DataError(f"{self} {IS_A_TABLE}")
         files = files_in(self._lines, ".txt") if os.path.isdir(self._lines) else [self._lines]
-        return (line for file in files for line in lines_of(file))
+        # Editors differ in trailing blanks and in composing accents, and tokenizers see both.
+        lines = (line.rstrip() for file in files for line in lines_of(file))
+        return (unicodedata.normalize("NFC", line) for line in lines)
 
     def _encoded(self, tokenizer: Tokenizer) -> Iterator[Array]:
         """Each text's ids over its type ids."""

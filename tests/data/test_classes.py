@@ -102,6 +102,7 @@ def test_a_wrong_mapping_gives_no_labels_but_a_note(names, classes, tmp_path):
         ("names.csv", "zebra\nunused\nsea lion\nn01\n"),
         ("names.csv", "name\nzebra\nunused\nsea lion\nn01\n"),
         ("names.csv", "Tierart\r\nzebra\r\nunused\r\nsea lion\r\nn01\r\n"),
+        ("names.csv", 'name\nzebra\n"two\nlines"\n"sea\nlion"\nn01\n'),
         ("names.csv", ",0\n0,zebra\n1,unused\n2,sea lion\n3,n01\n"),
         ("names.csv", '"name","id"\n"n01","3"\n"sea lion, ""x""","2"\n"zebra","0"\n'),
         ("names.csv", "sep=;\nMy classes;\n;\nNr;Name\n4;n01\n3;sea lion, x\n1;zebra\n;\n"),
@@ -137,6 +138,23 @@ def test_the_name_that_a_table_lacks_is_the_one_reported(tmp_path):
     (path := tmp_path / "names.csv").write_text("0;a\n1;b\n")
     with pytest.raises(DataError, match="'c' matches none"):
         labelled(photos(tmp_path, LETTERS[:3], classes=path))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("names.csv", b"\r\n", "is empty"),
+        ("names.csv", "a\nb\ncaf\u00e9".encode("cp1252"), "Save it as UTF-8"),
+        ("names.txt", "a\nb".encode("utf-16"), "Save it as UTF-8"),
+        ("names.json", b'{"a": 0, "b": -1}', "Cannot read the class list"),
+        ("names.json", b'{"a": 0, "b": %s}' % (b"9" * 5000), "not valid JSON"),
+    ],
+    ids=["empty", "Windows-1252", "UTF-16", "negative", "long"],
+)
+def test_an_unreadable_list_is_refused(name, content, words, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=words):
+        labelled(photos(tmp_path, ["a", "b"], classes=tmp_path / name))
 
 
 def test_accents_match_however_they_are_composed(tmp_path):

@@ -132,3 +132,12 @@ def test_the_command_line_judges_a_decoder_on_its_real_tokens(tokenizer, tmp_pat
     expected = np.exp(-np.log(chances[[2, 3, 2, 2, 6, 3, 4], [3, 4, 5, 6, 3, 4, 5]]).mean())
     report = json.loads((tmp_path / "r.json").read_text())
     assert report["quality"]["before"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_trailing_blanks_and_decomposed_accents_change_no_token(tmp_path):
+    made = tokenizers.ByteLevelBPETokenizer()
+    made.train_from_iterator(LINES, show_progress=False)
+    made.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "lines.txt").write_bytes("e\u0301 a b \t\r\n".encode())
+    samples = load_samples(Text(tmp_path / "lines.txt", tmp_path), [ints("input_ids")])
+    assert joined(samples, "input_ids").tolist() == [made.encode("\u00e9 a b").ids]
