@@ -46,7 +46,8 @@ if TYPE_CHECKING:
 Choices: TypeAlias = dict[str, int | str]
 #: Makes a result when it is needed, if it can.
 Later: TypeAlias = Callable[[], "Outcome | None"]
-_LARGEST_OPTION = 10**15  # Products of an option and a size must still fit NumPy's integers.
+#: An option times a size must still fit int64 or float32.
+_LARGEST_INTEGER, _LARGEST_FLOAT = 10**15, 1e30
 
 
 class Stage(Enum):
@@ -155,7 +156,8 @@ class Pass(BaseModel):
             return value
         if isinstance(value, str) and re.fullmatch(r"\W*\d[\d\W_eE]*", value):
             value = numerals.decimal(value) if float in kinds else numerals.integer(value)
-        if isinstance(value, int | float) and abs(value) > _LARGEST_OPTION:
+        largest = _LARGEST_FLOAT if float in kinds else _LARGEST_INTEGER
+        if isinstance(value, int | float) and abs(value) > largest:
             raise ValueError(numerals.TOO_LARGE)
         return value
 
