@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from pathlib import PurePath
+from types import UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Self,
+    TypeAlias,
+    Union,
+    get_args,
+    get_origin,
+)
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
+from onnxshrink import numerals
 from onnxshrink.errors import UsageError
 
 if TYPE_CHECKING:
@@ -25,6 +46,8 @@ if TYPE_CHECKING:
 Choices: TypeAlias = dict[str, int | str]
 #: Makes a result when it is needed, if it can.
 Later: TypeAlias = Callable[[], "Outcome | None"]
+#: An option times a size must still fit int64 or float32.
+_LARGEST_INTEGER, _LARGEST_FLOAT = 10**15, 1e30
 
 
 class Stage(Enum):
@@ -91,6 +114,15 @@ def option_name(field_name: str) -> str:
     return field_name.replace("_", "-")
 
 
+def _alternatives(annotation: Any) -> list[Any]:
+    """The types in a union, without their constraints."""
+    if get_origin(annotation) is Annotated:
+        return _alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [kind for member in get_args(annotation) for kind in _alternatives(member)]
+    return [annotation]
+
+
 class Pass(BaseModel):
     """Base of every pass. Its fields are its options, and its docstring is its help."""
 
@@ -115,6 +147,20 @@ class Pass(BaseModel):
         except ValidationError as error:
             raise UsageError(self._explain(error)) from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        """Read the options that take numbers. Words and units are left to each option's type."""
+        kinds = _alternatives(cls.model_fields[str(info.field_name)].annotation)
+        if str in kinds or (int not in kinds and float not in kinds):
+            return value
+        if isinstance(value, str) and re.fullmatch(r"\W*\d[\d\W_eE]*", value):
+            value = numerals.decimal(value) if float in kinds else numerals.integer(value)
+        largest = _LARGEST_FLOAT if float in kinds else _LARGEST_INTEGER
+        if isinstance(value, int | float) and abs(value) > largest:
+            raise ValueError(numerals.TOO_LARGE)
+        return value
+
     @classmethod
     def _explain(cls, error: ValidationError) -> str:
         fault = error.errors()[0]
@@ -125,11 +171,17 @@ class Pass(BaseModel):
         if fault["type"] == "extra_forbidden":
             known = ", ".join(map(option_name, cls.model_fields)) or "none"
             return f"{cls.name} has no option {option!r}. Its options: {known}."
-        return f"{cls.name}:{option}={fault['input']} is not valid. {message}."
+        value = numerals.shown(fault["input"], str)
+        return f"{cls.name}:{option}={value} is not valid. {message}."
 
-    def spec(self) -> str:
-        """This pass as it is written on the command line."""
+    def spec(self, *, paths: bool = False) -> str:
+        """This pass as it is written on the command line.
+
+        Reports are shared, so a local path reads ``FILE`` unless ``paths`` is set.
+        """
         stated = self.model_dump(exclude_defaults=True)
+        if not paths:
+            stated |= {key: "FILE" for key, value in stated.items() if isinstance(value, PurePath)}
         return ":".join([self.name, *(f"{option_name(k)}={v}" for k, v in stated.items())])
 
     @property

@@ -24,7 +24,7 @@ LEVELS = [
     "data graph",
     "__init__ solve",
     "allocator contract extras files interrupts progress",
-    "arrays errors ranks",
+    "arrays errors numerals ranks",
 ]
 LEVEL = {part: -index for index, line in enumerate(LEVELS) for part in line.split()}
 ONLY_IN = {"onnxruntime": "runtime", "torch": "train"}

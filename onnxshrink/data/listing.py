@@ -62,13 +62,15 @@ def lines_of(path: Path) -> Iterator[str]:
 
 def read_json(path: Path) -> Any:
     with reading(path):
-        text = path.read_text(encoding="utf-8-sig")
+        content = path.read_bytes()
     try:
-        return json.loads(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise DataError(f"{path} is not valid JSON: {error}. Check the file.") from error
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON in UTF-8: {error}. Check the file.") from error
 
 
-def file_or_member(path: str | os.PathLike[str], name: str) -> Path:
-    """A file, which may also be given by the model's folder that holds it under ``name``."""
-    return Path(path, name) if os.path.isdir(path) else Path(path)
+def file_or_member(path: str | os.PathLike[str], *names: str) -> Path:
+    """A file, which may also be given by the model's folder that holds it under such a name."""
+    if not os.path.isdir(path):
+        return Path(path)
+    return Path(path, next((name for name in names if Path(path, name).is_file()), names[0]))
