@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from onnxshrink.data.images import Images
     from onnxshrink.data.text import Text
     from onnxshrink.distillation import distill
+    from onnxshrink.evaluation.metrics.base import Metric
     from onnxshrink.report.record import Report
     from onnxshrink.result import Result
     from onnxshrink.train.bridge import from_torch as from_torch
@@ -33,6 +34,7 @@ __all__ = [
     "DataError",
     "Images",
     "InputError",
+    "Metric",
     "ModelError",
     "OnnxShrinkError",
     "Report",
@@ -56,6 +58,7 @@ _LAZY = {
     "optimize": "api",
     "Images": "data.images",
     "Text": "data.text",
+    "Metric": "evaluation.metrics.base",
     "Report": "report.record",
     "Result": "result",
 }

@@ -19,7 +19,7 @@ R = TypeVar("R")
 Plan: TypeAlias = dict[str, T]
 
 _ATTEMPTS, _ATTEMPTS_ONCE_FOUND = 9, 5
-CLOSE_ENOUGH = 0.75  # A share of the budget.
+CLOSE_ENOUGH, _LITTLE = 0.75, 0.25  # Shares of the budget.
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,13 @@ class Ladder(Generic[T]):
             for name, offered in self._choices.items()
         )
 
+    def without(self, rung: int) -> Ladder[T]:
+        """The ladder on which the layer that moves at this rung stays as it was before."""
+        name = self._moves[rung - 1][0]
+        offered, setting = self._choices[name], self.plan(rung - 1)[name]
+        least = next(choice.cost for choice in offered if choice.setting == setting)
+        return Ladder({**self._choices, name: [x for x in offered if x.cost >= least]})
+
     def rung_costing(self, cost: float) -> int | None:
         """The gentlest rung that costs no more than this."""
         return next((rung for rung, found in enumerate(self.costs) if found <= cost), None)
@@ -80,7 +87,7 @@ def climb(
     ladder: Ladder[T],
     attempt: Callable[[Plan[T]], tuple[R, float]],
     start: int,
-    out_of_time: Callable[[], bool],
+    out_of_time: Callable[[], bool] = lambda: False,
     close_enough: Callable[[R], float] = lambda result: CLOSE_ENOUGH,
 ) -> R | None:
     """The result of about the boldest rung within budget, or None if only rung 0 is.
@@ -90,17 +97,21 @@ def climb(
     ``close_enough`` gives the share at which a result ends the search.
     """
     best: R | None = None
-    good, bad, rung = 0, ladder.top + 1, start
+    good, bad, rung, spent, allowed = 0, ladder.top + 1, start, 0.0, _ATTEMPTS_ONCE_FOUND
     for count in range(1, _ATTEMPTS + 1):
+        # One step whose estimate was far too low must not bar all that come after it.
+        if good + 1 == bad < ladder.top and spent < _LITTLE:
+            ladder, allowed = ladder.without(bad), count + 2
+            bad, rung = ladder.top + 1, (good + ladder.top + 1) // 2
         if bad - good <= 1:
             break
         rung = min(max(rung, good + 1), bad - 1)
         result, used = attempt(ladder.plan(rung))
         if used <= 1:
-            best, good = result, rung
+            best, good, spent = result, rung, used
         else:
             bad = rung
-        enough = best is not None and count >= _ATTEMPTS_ONCE_FOUND
+        enough = best is not None and count >= allowed
         if enough or (close := close_enough(result)) <= used <= 1 or out_of_time():
             break
         # After repeated misses, aim lower each time, so that some rung is found.

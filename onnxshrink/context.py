@@ -178,7 +178,7 @@ class Context:
 
         first = ladder.rung_damaging(damage)
         try:
-            found = climb(ladder, attempt, first, lambda: False, close_enough)
+            found = climb(ladder, attempt, first, close_enough=close_enough)
         except OutOfTime:
             if not best:
                 raise

@@ -182,7 +182,8 @@ def prepare_job(
         fit, tune, judge = real, real.head(2), real
     else:
         each = work / _CUSTOM_EFFORT if whole else work
-        fit, tune, judge = share_out(given, held, each, settings.seed, search_seconds)
+        gated = settings.max_drop != "off" or bool(search_seconds)
+        fit, tune, judge = share_out(given, held, each, settings.seed, search_seconds, gated)
     # The test split has the samples as they were given, and so has a function of the user's.
     judge = replace(judge, tokens=())
     if unchecked := len(unreached_layers(model, judge, surely=True)):

@@ -59,9 +59,7 @@ def _headline(job: Job, assessment: Assessment, bounded: bool) -> Score:
 def quality_of(job: Job, assessment: Assessment, bounded: bool = False, looks: int = 1) -> Quality:
     """The scores on the test split, held to the job's limits."""
     score = _headline(job, assessment, bounded)
-    metrics = (
-        x for x in job.task.metrics if (x.output, x.scale.name) == (score.output, score.metric)
-    )
+    metrics = (x for x in job.task.metrics if (x.output, x.title) == (score.output, score.metric))
     own = (x for x in assessment.scores if (x.output, x.scale.name) == (score.output, score.metric))
     evidence = next(own, score).evidence
     floor = max((x.scale.share(x.floor) for x in assessment.scores), default=0.0)

@@ -10,7 +10,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.data.padding import draw_positions
 from onnxshrink.evaluation.endings import with_scores
 from onnxshrink.evaluation.gate import WORST, Gate, assess, estimated_error
-from onnxshrink.evaluation.pairs import Pair, row_count
+from onnxshrink.evaluation.pairs import Pair, numbered
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.graph.lengths import deciding_lengths
@@ -46,21 +46,20 @@ def sensitivities(gate: Gate, layers: Sequence[Layer], seed: int) -> dict[str, f
     spools = dict(zip(map(name_of, read), frontier.fetch(*read), strict=True))
 
     def pairs(probe: int) -> Iterator[Pair]:
-        first = 0
-        for index, batch in enumerate(batches):
-            places = index, probe * len(batches) + index
-            old, new = ({name: x[place] for name, x in spools.items()} for place in places)
-            yield Pair(batch, old, new, first)
-            first += row_count(batch.feed)
+        def run(index: int) -> dict[str, Array]:
+            return {name: spool[index] for name, spool in spools.items()}
+
+        start = probe * len(batches)
+        return numbered((x, run(n), run(start + n)) for n, x in enumerate(batches))
 
     fitted = [x.fitted(pairs(0)) for x in metrics if spools.keys() >= set(x.outputs)]
     found = {}
     for probe, layer in enumerate(gate.track(probed, ""), 1):
         error = estimated_error(assess(fitted, pairs(probe)))
-        found[layer.name] = min(error / _NOISE**2, WORST)
+        found[layer.name] = WORST if error == WORST else min(error / _NOISE**2, UNTOUCHABLE / 10)
     last = max(found.values(), default=1.0)
     # A length moves in whole steps, so a probe that leaves it alone has only been lucky.
-    deciding = deciding_lengths(model) if last == WORST else set()
+    deciding = deciding_lengths(model) if WORST in found.values() else set()
     free = (found[x.name] for x in probed if x.node not in deciding)
     last, result = max(free, default=last), {}
     for layer in layers:

@@ -14,10 +14,10 @@ from onnxshrink.data.class_lists import ClassList
 from onnxshrink.data.classes import classes_of
 from onnxshrink.data.image_input import ImageInput, image_input
 from onnxshrink.data.listing import file_or_member, files_in, files_under
-from onnxshrink.data.pixels import Steps, opened
+from onnxshrink.data.pixels import Steps, opened, thumbnail
 from onnxshrink.data.preprocessor import FILE_NAMES, read_preprocessor
 from onnxshrink.data.records import too_few_for_a_batch
-from onnxshrink.data.samples import Batch, OnDemand, Samples
+from onnxshrink.data.samples import Batch, Caption, OnDemand, Samples
 from onnxshrink.data.signature import Input
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import DataError, UsageError
@@ -102,7 +102,15 @@ class Images:
             range(len(files) // batch),
             stackable=target.batch is None and target.uniform,
             classes=classes_of(self._folder, files, batch, self._classes),
+            captions=lambda record, row, picture: self._caption(
+                files[record * batch + row], picture
+            ),
         )
+
+    def _caption(self, file: str, picture: bool) -> Caption:
+        """Reports are shared, so the name leaves out the folder."""
+        name = Path(file).relative_to(self._folder).as_posix()
+        return Caption(name, picture=thumbnail(file) if picture else "")
 
 
 class _Decoder:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import re
 import struct
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from onnxshrink.errors import DataError, InputError, UsageError
 
 # Pillow goes by content, and some of its other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_THUMBNAIL = 72  # Pixels.
 _MOST_PIXELS, _LONGEST_SIDE = 1 << 26, 1 << 13
 
 
@@ -150,6 +153,15 @@ def opened(file: str) -> Iterator[Image.Image]:
         raise
     except (OSError, SyntaxError, ValueError, struct.error, Image.DecompressionBombError) as error:
         raise DataError(f"Cannot read the image {file}: {error}. Repair or remove it.") from error
+
+
+def thumbnail(file: str) -> str:
+    """A small JPEG in base 64, which keeps none of the file's metadata."""
+    with opened(file) as stored:
+        image = _converted(ImageOps.exif_transpose(stored), "RGB", stored.format)
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    Image.fromarray(np.asarray(image)).save(content := io.BytesIO(), "JPEG")
+    return base64.b64encode(content.getvalue()).decode()
 
 
 def _converted(image: Image.Image, mode: str, kind: str | None) -> Image.Image:

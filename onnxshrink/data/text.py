@@ -16,7 +16,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.data.listing import file_or_member, files_in, lines_of, reading
 from onnxshrink.data.padding import Padding
 from onnxshrink.data.records import too_few_for_a_batch
-from onnxshrink.data.samples import Batch, OnDemand, Samples
+from onnxshrink.data.samples import Batch, Caption, OnDemand, Samples
 from onnxshrink.data.signature import Input
 from onnxshrink.data.spool import Spool
 from onnxshrink.data.text_input import text_input
@@ -32,6 +32,7 @@ IS_A_TABLE = (
     "per line, arrays, or a function that reads it, as FILE.py:FUNC."
 )
 _MAX_TOKENS, _MOST_TOKENS = 128, 1 << 20
+_SHOWN = 300  # Characters of a text in a report.
 _PAD_TOKENS = ("[PAD]", "<pad>")
 
 
@@ -83,7 +84,9 @@ class Text:
         tokenizer, pad = _read_tokenizer(self._tokenizer, limit)
         encoded: Spool[Array] = Spool()
         lengths = array("l")
-        for tokens in self._encoded(tokenizer):
+        captions: Spool[Caption] = Spool()
+        for caption, tokens in self._encoded(tokenizer):
+            captions.append(caption)
             encoded.append(tokens)
             lengths.append(tokens.shape[1])
         if 0 < len(encoded) < batch:
@@ -107,6 +110,7 @@ class Text:
             indices,
             stackable=target.fixed(0) is None and length is not None,
             padding=Padding(mask, True) if mask and (length or batch > 1) else None,
+            captions=lambda record, row, _: captions[record * batch + row],
         )
 
     def _texts(self) -> Iterable[Any]:
@@ -119,14 +123,15 @@ class Text:
         lines = (line.rstrip() for file in files for line in lines_of(file))
         return (unicodedata.normalize("NFC", line) for line in lines)
 
-    def _encoded(self, tokenizer: Tokenizer) -> Iterator[Array]:
-        """Each text's ids over its type ids."""
-        for item in self._texts():
+    def _encoded(self, tokenizer: Tokenizer) -> Iterator[tuple[Caption, Array]]:
+        """Each text's caption, and its ids over its type ids."""
+        for number, item in enumerate(self._texts(), 1):
             parts = item if isinstance(item, tuple | list) else [item]
             if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
                 raise DataError(f"Text takes strings or pairs of them, not {item!r:.80}.")
             if any(part.strip() for part in parts) and (tokens := tokenizer.encode(*parts)).ids:
-                yield np.array([tokens.ids, tokens.type_ids], np.int32)
+                caption = Caption(f"text {number}", " / ".join(parts)[:_SHOWN])
+                yield caption, np.array([tokens.ids, tokens.type_ids], np.int32)
 
 
 def _read_tokenizer(path: Path, limit: int) -> tuple[Tokenizer, int | None]:

@@ -13,6 +13,7 @@ from onnxshrink.arrays import Array
 #: The chance that a search's result is over budget, summed over all its looks at the test split.
 RISK = 0.05
 _NEXT_LOOK = 0.25  # Each look may take this share of the risk of the one before it.
+_PRIOR = 3  # Imagined samples that are off by the mean, which only a handful of real ones feel.
 
 
 class Interval(NamedTuple):
@@ -31,7 +32,8 @@ def interval(losses: Array, weights: Array | None = None, risk: float = RISK) ->
 
     Losses are skewed: a few samples hold most of them, and a draw that lacks those shows both too
     low a mean and too small a spread. Student's bound is therefore taken with one more sample like
-    the worst, as Fay and Feuer do for weighted counts of rare events.
+    the worst, as Fay and Feuer do for weighted counts of rare events. For losses that cannot be
+    negative it is taken on the cube root, which is nearly normal (Wilson and Hilferty).
     """
     weights = np.ones(len(losses)) if weights is None else weights
     if not np.isfinite(losses).all():
@@ -44,7 +46,10 @@ def interval(losses: Array, weights: Array | None = None, risk: float = RISK) ->
     influence = (losses[used] - estimate * weights[used]) / total
     variance = float(influence @ influence) * count / max(count - 1, 1)
     # One or two samples show no spread, so the extra one is at least as large as their mean.
-    worst = max(float(influence.max()), abs(estimate) / count)
-    quantile = float(special.stdtrit(max(count - 1, 2), 1 - risk))
-    bound = estimate + worst + quantile * math.sqrt(variance + worst**2)
-    return Interval(estimate, math.sqrt(variance), bound)
+    each = abs(estimate) / count
+    worst = max(float(influence.max()), each)
+    centre, spread = estimate + worst, math.sqrt(variance + worst**2 + _PRIOR * each**2)
+    margin = float(special.stdtrit(max(count - 1, 2), 1 - risk)) * spread
+    if centre > 0 and losses.min() >= 0:
+        return Interval(estimate, math.sqrt(variance), centre * (1 + margin / centre / 3) ** 3)
+    return Interval(estimate, math.sqrt(variance), centre + margin)

@@ -18,7 +18,8 @@ Steps: TypeAlias = Callable[[Sequence[int]], Any]  #: Wraps a long loop, to show
 
 class Step(NamedTuple):
     batch: Batch
-    first: int  #: The number of the batch's first sample.
+    #: The number of the batch's first sample or stream. Those of one number are not independent.
+    unit: int
     outputs: dict[str, Any]
 
 
@@ -46,3 +47,8 @@ class OnSamples(Condition):
             batch = self.samples.batch(index)
             yield Step(batch, first, run(batch.feed))
             first += row_count(batch.feed)
+
+
+@dataclass
+class OnDerivedInputs(OnSamples):
+    slack = 2.0

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, is_op, name_of, remove_unused, required
-from onnxshrink.graph.segment import ancestors, reads
+from onnxshrink.graph.segment import ancestors, reads, subgraphs
 
 SOFTMAX, SIGMOID, ARGMAX, THRESHOLD, NMS = "Softmax", "Sigmoid", "ArgMax", "threshold", "NMS"
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _DECIDERS = ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Round", *_COMPARISONS)
-_SAME_VALUES = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Flatten", "Reshape")
+_SAME_KIND = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Flatten", "Reshape", "ReduceMean")
 #: Parts of the names of operators that hold or may hold weights.
 _LAYERS = ("MatMul", "Gemm", "Conv", "Einsum", "LSTM", "GRU", "RNN", "If", "Loop", "Scan")
 _ENDS = (*_LAYERS, "Shape", "Size")
@@ -30,12 +30,16 @@ class Ending(NamedTuple):
 
 def ending_of(output: ir.Value) -> Ending:
     node = output.producer()
-    while node is not None and (is_op(node, *_SAME_VALUES) or node.op_type == "ZipMap"):
-        node = required(node, 0).producer()
+    while node is not None and (is_op(node, *_SAME_KIND) or node.op_type == "ZipMap"):
+        node = (output := required(node, 0)).producer()
     if node is None:
         return Ending()
     if is_op(node, "Softmax", "LogSoftmax"):
         return Ending(SOFTMAX, node.attributes.get_int("axis", -1))
+    if is_op(node, "If"):
+        place = list(node.outputs).index(output)
+        endings = {ending_of(branch.outputs[place]) for branch in subgraphs(node)}
+        return endings.pop() if len(endings) == 1 else Ending()
     if is_op(node, "Sigmoid"):
         return Ending(SIGMOID)
     behind = _nodes_behind(output)

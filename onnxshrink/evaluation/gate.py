@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,17 +12,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Shapes
+from onnxshrink.arrays import Array, Shapes
 from onnxshrink.data.padding import without_padding
-from onnxshrink.data.samples import Samples
+from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import DataError
 from onnxshrink.evaluation.bounds import RISK
-from onnxshrink.evaluation.conditions import Condition, OnSamples, Run, Step
+from onnxshrink.evaluation.conditions import Condition, OnSamples, Run
 from onnxshrink.evaluation.endings import with_scores
 from onnxshrink.evaluation.evidence import Assessment, Score, score_of
+from onnxshrink.evaluation.flags import with_flags_set
+from onnxshrink.evaluation.joining import groups, joined_batch, joined_outputs
 from onnxshrink.evaluation.metrics.base import Metric
-from onnxshrink.evaluation.pairs import Broken, Pair, as_array, row_count
+from onnxshrink.evaluation.pairs import Broken, Pair, as_array, numbered, row_count
 from onnxshrink.evaluation.rollouts import Rollout, rollout
 from onnxshrink.evaluation.sizes import other_sizes
 from onnxshrink.evaluation.task import Task
@@ -37,7 +40,9 @@ class _Reference:
     """What the original gives under one condition, and the metrics as fitted to that."""
 
     condition: Condition
-    outputs: Spool[dict[str, Any]]
+    sizes: Sequence[int]  #: The steps that are joined into each batch.
+    outputs: Spool[dict[str, Any]]  #: For each batch.
+    units: Array  #: For each row, the sample or the stream that it belongs to.
     metrics: Sequence[Metric]
 
 
@@ -107,36 +112,48 @@ class Gate:
             yield found
         for axes in task.free:
             yield from other_sizes(task.metrics, axes, samples, self.stated, self.work, run)
+        if task.derives:
+            states = [link.input for link in task.links]
+            yield from with_flags_set(task.metrics, samples, states, self.work)
 
     def _reference(self, condition: Condition, run: Run) -> _Reference:
         names = {name for metric in condition.metrics for name in metric.outputs}
+        read = {name for metric in condition.metrics for name in metric.inputs}
+        steps = condition.steps(run, partial(self._tracked, "Running the original"))
         outputs: Spool[dict[str, Any]] = Spool()
-        steps: Spool[Step] = Spool()
-        for batch, first, found in condition.steps(
-            run, partial(self._tracked, "Running the original")
-        ):
-            outputs.append({name: found[name] for name in names})
-            # What is fitted to the outputs needs the shapes of the inputs, and not their pixels.
-            shapes = {k: np.broadcast_to(0, v.shape[:2]) for k, v in batch.feed.items()}
-            steps.append(Step(batch._replace(feed=shapes), first, {}))
-
-        def pairs() -> Iterator[Pair]:
-            return (Pair(x.batch, y, y, x.first) for x, y in zip(steps, outputs, strict=True))
-
-        _check_judgeable(pairs())
-        return _Reference(condition, outputs, [x.fitted(pairs()) for x in condition.metrics])
+        batches: Spool[Batch] = Spool()
+        sizes, units = [], list[int]()
+        for group in groups(steps, names, all(metric.joins for metric in condition.metrics)):
+            sizes.append(len(group))
+            units += [x.unit + row for x in group for row in range(row_count(x.batch.feed))]
+            outputs.append(joined_outputs(group, names))
+            # Of the other inputs, fitting the metrics needs only the shapes.
+            batch = joined_batch(group)
+            blanks = {name: np.zeros(x.shape[:2], bool) for name, x in batch.feed.items()}
+            batches.append(batch._replace(feed=blanks | {name: batch.feed[name] for name in read}))
+        _check_judgeable(numbered(zip(batches, outputs, outputs, strict=True)))
+        fitted = [
+            metric.fitted(numbered(zip(batches, outputs, outputs, strict=True)))
+            for metric in condition.metrics
+        ]
+        return _Reference(condition, sizes, outputs, np.array(units), fitted)
 
     def _tracked(self, label: str, items: Sequence[int]) -> Iterable[int]:
         return self.track(items, label if self.shown else "")
 
     def _judge(self, reference: _Reference, run: Run, label: str, risk: float) -> list[Score]:
         condition = reference.condition
-        steps = zip(
-            condition.steps(run, partial(self._tracked, label)), reference.outputs, strict=True
-        )
-        pairs = (Pair(step.batch, expected, step.outputs, step.first) for step, expected in steps)
+
+        def batches() -> Iterator[tuple[Batch, dict[str, Any], dict[str, Any]]]:
+            steps = condition.steps(run, partial(self._tracked, label))
+            for size, expected in zip(reference.sizes, reference.outputs, strict=True):
+                group = list(itertools.islice(steps, size))
+                yield joined_batch(group), expected, joined_outputs(group, expected)
+            next(steps, None)  # This ends the progress bar.
+
         try:
-            scores = assess(reference.metrics, pairs, risk, guards=condition.slack == 1)
+            guards = condition.slack == 1
+            scores = assess(reference.metrics, numbered(batches()), risk, guards, reference.units)
         except RunError:
             if not condition.name:
                 raise
@@ -151,9 +168,16 @@ class Gate:
 
 
 def assess(
-    metrics: Sequence[Metric], pairs: Iterable[Pair], risk: float = RISK, guards: bool = True
+    metrics: Sequence[Metric],
+    pairs: Iterable[Pair],
+    risk: float = RISK,
+    guards: bool = True,
+    units: Array | None = None,
 ) -> list[Score]:
-    """The worst score on each scale, for metrics that are fitted to these pairs."""
+    """The worst score on each scale, for metrics that are fitted to these pairs.
+
+    ``units`` gives each row a number, where rows of one number are not independent.
+    """
     parts: list[list[Any] | Broken] = [[] for _ in metrics]
     for pair in pairs:
         for place, (metric, own) in enumerate(zip(metrics, parts, strict=True)):
@@ -172,8 +196,11 @@ def assess(
         except Broken as error:
             scores.append(_broken(metric, str(error)))
             continue
-        name = metric.scale.name
-        each = [score_of(x, metric.output, name, x.guard or metric.scale, risk) for x in found]
+        if units is not None and metric.joins:
+            found = [replace(each, samples=units[each.samples]) for each in found]
+        each = [
+            score_of(x, metric.output, metric.title, x.guard or metric.scale, risk) for x in found
+        ]
         for scale in dict.fromkeys(score.scale for score in each):
             rivals = [score for score in each if score.scale == scale]
             worst = max(rivals, key=lambda score: score.drop)
@@ -188,11 +215,12 @@ def estimated_error(scores: Sequence[Score]) -> float:
     For the metric ``error`` it is the squared relative error. For every metric, the default budget
     comes to ``BUDGET``.
     """
-    return min(BUDGET * Assessment(scores).share(bounded=False), WORST)
+    error = BUDGET * Assessment(scores).share(bounded=False)
+    return error if all(math.isfinite(score.drop) for score in scores) else WORST
 
 
 def _broken(metric: Metric, why: str) -> Score:
-    return Score(metric.output, metric.scale.name, metric.scale, math.inf, part=why)
+    return Score(metric.output, metric.title, metric.scale, math.inf, part=why)
 
 
 def _check_judgeable(pairs: Iterable[Pair]) -> None:

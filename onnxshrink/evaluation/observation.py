@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Batch
 from onnxshrink.evaluation.endings import Ending
-from onnxshrink.evaluation.pairs import Pair, as_array, row_count, samples_first
+from onnxshrink.evaluation.pairs import Pair, as_array, numbered, row_count, samples_first
 from onnxshrink.graph.edit import is_op
 
 _POOLING = "1_Pooling/config.json"  # Of sentence-transformers.
@@ -76,10 +76,7 @@ class Observation:
 
     def pairs(self) -> Iterator[Pair]:
         """The original against itself."""
-        first = 0
-        for batch, run in zip(self.batches, self.runs, strict=True):
-            yield Pair(batch, run, run, first)
-            first += row_count(batch.feed)
+        return numbered(zip(self.batches, self.runs, self.runs, strict=True))
 
     @property
     def labelled(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,14 @@ class Pair:
         """Each output as arrays, as the models give it."""
         for name, expected in self.expected.items():
             yield name, as_array(expected), as_array(self.actual[name])
+
+
+def numbered(batches: Iterable[tuple[Batch, dict[str, Any], dict[str, Any]]]) -> Iterator[Pair]:
+    """Batches with both models' outputs, as pairs whose samples are numbered through."""
+    first = 0
+    for batch, expected, actual in batches:
+        yield Pair(batch, expected, actual, first)
+        first += row_count(batch.feed)
 
 
 def row_count(feed: Feed) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import Input
 from onnxshrink.data.spool import Spool
 from onnxshrink.data.text_input import role_of
-from onnxshrink.evaluation.conditions import OnSamples, Run
+from onnxshrink.evaluation.conditions import OnDerivedInputs, Run
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import as_array
 from onnxshrink.evaluation.splits import spread
@@ -34,11 +34,6 @@ _CHANNELS = 4  # An image's free axis of at most this size holds its channels.
 _MOST_FAMILIES = 3
 _GLANCE = 256
 _WORK, _LEAST, _MOST = 1e11, 6, 256  # Multiplies for one size, and its samples.
-
-
-@dataclass
-class OnOtherSize(OnSamples):
-    slack = 2.0
 
 
 def free_axes(inputs: Sequence[Input], samples: Samples) -> tuple[Axes, ...]:
@@ -74,7 +69,7 @@ def free_axes(inputs: Sequence[Input], samples: Samples) -> tuple[Axes, ...]:
 
 def other_sizes(
     metrics: Sequence[Metric], axes: Axes, samples: Samples, stated: Shapes, work: float, run: Run
-) -> Iterator[OnOtherSize]:
+) -> Iterator[OnDerivedInputs]:
     """The sizes outside those of the samples at which the original works.
 
     Where ``--input-shape`` has ``stated`` a size, that is the only other one.
@@ -101,7 +96,7 @@ def other_sizes(
             records = Spool(Batch(_resized(batches, start, axes, size)) for start in starts)
             derived = Samples(records, range(len(records)), samples.stackable)
             name = f"with {lead} at {'x'.join(map(str, size))}"
-            yield OnOtherSize(name, metrics, derived.batched(samples.batch_size))
+            yield OnDerivedInputs(name, metrics, derived.batched(samples.batch_size))
 
 
 def _scaled(usual: Array, factor: float) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 import numpy as np
 
 from onnxshrink.data.samples import Samples
@@ -13,6 +15,7 @@ _HOLD_OUT_WORK, _HOLD_OUT_LEAST, _HOLD_OUT_MOST = 6e11, 64, 4096
 #: Chance must not decide a long search. Its held-out splits get their usual work once for each
 #: span of its time limit, in seconds. The test split, which runs least often, gets most.
 _TEST_SPAN, _VALIDATION_SPAN = 225, 450
+_READ_WORK, _READ_LEAST, _READ_MOST, _LEAST_SAMPLES = 3e12, 256, 24576, 3
 _BATCH_WORK, _BATCH_MOST, _LEAST_BATCHES = 1.6e10, 256, 16
 
 
@@ -27,8 +30,23 @@ def in_batches(samples: Samples, work: float) -> Samples:
     return samples.sorted_by_length().batched(min(size, len(samples) // _LEAST_BATCHES))
 
 
+def _distinct(samples: Samples, work: float) -> Samples:
+    """Without repeats among the first, which are all that is held out or fitted on.
+
+    A held-out copy of a calibration sample would vouch for a result that has learnt it by heart.
+    """
+    count = int(np.clip(_READ_WORK / (work * samples.fill()), _READ_LEAST, _READ_MOST))
+    places: dict[bytes, int] = {}
+    for place, index in enumerate(samples.indices[:count]):
+        arrays = samples.records[index].feed.values()
+        parts = (repr(a.tolist()).encode() if a.dtype.hasobject else a.tobytes() for a in arrays)
+        places.setdefault(hashlib.blake2b(b"".join(parts)).digest(), place)
+    enough = len(places) >= _LEAST_SAMPLES
+    return samples.pick([*places.values(), *range(count, len(samples))]) if enough else samples
+
+
 def share_out(
-    given: Samples | None, held: Samples | None, work: float, seed: int, seconds: float
+    given: Samples | None, held: Samples | None, work: float, seed: int, seconds: float, gated: bool
 ) -> tuple[Samples | None, Samples, Samples]:
     """The calibration, validation and test splits. A search may take ``seconds``."""
     rng = np.random.default_rng(seed)
@@ -50,7 +68,9 @@ def share_out(
         assert held is not None
         shuffled = held.pick(rng.permutation(len(held)))
         return None, *split(shuffled, len(held) // 3, _VALIDATION_SPAN)
-    total, rest = len(given), given.pick(rng.permutation(len(given)))
+    rest = given.pick(rng.permutation(len(given)))
+    rest = _distinct(rest, work) if gated else rest
+    total = len(rest)
     if held is None:
         held, rest = split(rest, round(TEST_SHARE * total), _TEST_SPAN)
     validation, rest = split(rest, round(VALIDATION_SHARE * total), _VALIDATION_SPAN, rest.fill())

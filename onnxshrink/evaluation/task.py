@@ -28,6 +28,7 @@ from onnxshrink.evaluation.metrics.class_evidence import LOGITS
 from onnxshrink.evaluation.metrics.custom import Custom
 from onnxshrink.evaluation.metrics.decisions import ClassScores
 from onnxshrink.evaluation.metrics.error import NARROW, Error
+from onnxshrink.evaluation.metrics.error_guards import guards_of_values
 from onnxshrink.evaluation.metrics.next_token import Divergence, Perplexity
 from onnxshrink.evaluation.metrics.top1 import Top1
 from onnxshrink.evaluation.observation import Observation, Output
@@ -42,6 +43,7 @@ _GLANCE_WORK, _GLANCE_LEAST, _GLANCE_MOST = 1.2e11, 16, 256  # Multiplies, and s
 #: Past the first of these numbers of output entries 8 samples show enough, and past the second 2.
 _ENOUGH_ENTRIES = ((1 << 13, 8), (1 << 24, 2))
 _STATE_SLACK = 3.0  # A state matters by what it does to the answers, which rollouts judge.
+_STREAM_SLACK = 2.0
 _NO_DATA = "no data: checked on synthetic inputs only"
 
 
@@ -53,6 +55,7 @@ class Task:
     decisions: tuple[str, ...] = ()  #: The outputs whose scores are read from inside the graph.
     links: tuple[Link, ...] = ()  #: The outputs that are fed back.
     free: tuple[Axes, ...] = ()  #: The axes whose size may vary.
+    derives: bool = False  #: Whether it is also judged on inputs that are derived from samples.
     leeway: float = 1.0  #: The factor on all default limits.
 
     @property
@@ -94,9 +97,11 @@ class Task:
     def for_rollouts(self) -> list[Metric]:
         """A stream's scores are judged as values too, since users smooth and threshold them."""
         metrics = [x.on_single_tokens() if isinstance(x, Perplexity) else x for x in self.metrics]
+        metrics = [metric for metric in metrics if not metric.inputs]  # Each has its own state.
         judged = {metric.output for metric in metrics if isinstance(metric, Error | Divergence)}
-        scores = (x for x in metrics if isinstance(x, ClassScores) and x.output not in judged)
-        return [*metrics, *(Error(x.output, x.reason, pooled=True) for x in scores)]
+        scores = [x for x in metrics if isinstance(x, ClassScores) and x.output not in judged]
+        values = (Error(x.output, x.reason, pooled=True, slack=_STREAM_SLACK) for x in scores)
+        return [*metrics, *values]
 
 
 def find_task(
@@ -127,13 +132,15 @@ def find_task(
     else:
         metrics = recognized(answers, seen) if asked is None else requested(asked, answers, seen)
         metrics = _with_labels(metrics, seen)
+        plain = (seen.outputs[x.output] for x in list(metrics) if isinstance(x, Error))
+        metrics += [guard for output in plain for guard in guards_of_values(output, seen)]
     metrics, probes = _with_scores(metrics, decisions, seen, samples.synthetic)
     for output in given:
         if output not in answers and output.is_float:
             metrics.append(Error(output.name, "it is fed back", pooled=True, slack=_STATE_SLACK))
             probes += (metrics[-1],)
     free = () if samples.synthetic or caches else free_axes(_without(inputs, links), samples)
-    return Task(tuple(metrics), probes, decisions, links, free)
+    return Task(tuple(metrics), probes, decisions, links, free, not samples.synthetic)
 
 
 def _without(inputs: list[Any], links: tuple[Link, ...]) -> list[Any]:

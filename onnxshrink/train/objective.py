@@ -44,7 +44,7 @@ class Objective(nn.Module):
         self._names = [name for name in student.graph.output_names if name in examples[0].targets]
         with torch.no_grad():
             found = [self._values(lesson, self._cuts, blockwise=False) for lesson in examples]
-        own = {x.output: x for x in metrics if isinstance(x, Error)}
+        own = {x.output: x for x in metrics if type(x) is Error}
         errors: _Terms = [
             (name, SquaredError.fit(own.get(name) or Error(name, pooled=True), examples))
             for name in self._names

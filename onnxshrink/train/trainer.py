@@ -14,7 +14,7 @@ from onnxshrink.interrupts import deferred_interrupts
 from onnxshrink.progress import Track
 from onnxshrink.ranks import rank, rank_count
 from onnxshrink.train import team
-from onnxshrink.train.checkpoint import Checkpoint
+from onnxshrink.train.checkpoint import TASK_VERSION, Checkpoint
 from onnxshrink.train.lessons import Course, Lessons
 from onnxshrink.train.objective import Objective
 from onnxshrink.train.plan import Plan
@@ -28,7 +28,7 @@ _GRACE = 0.3
 _DIVERGED = 3.0  # Times the held-out loss at the start.
 BACK_OFF, MOST_BACK_OFFS = 0.2, 4
 _SAVE_SECONDS = 300
-_ALIKE = 0.2
+_ALIKE = 1.2  # Times the loss at the start. The weights of another run do far worse.
 _ROUGH = 0.03  # A student this far off does not notice the noise of bfloat16.
 
 
@@ -79,7 +79,13 @@ class Trainer:
     def run(self, seconds: float, checkpoint: Checkpoint | None, track: Track) -> History:
         """Train, and leave the student in its best state."""
         if checkpoint is not None and (state := checkpoint.load(self._confirms)) is not None:
+            first_loss = self._history.first_loss
             self._resume(state)
+            if checkpoint.version < TASK_VERSION:  # Its losses may be on another scale.
+                self._restore(self._best)
+                self._history.first_loss = first_loss
+                self._history.best_loss = self._held_out_loss()
+                self._restore(state["parameters"])
             self._history.adopted |= checkpoint.adopted
         history, saved = self._history, time.monotonic()
         start = saved - history.clock * seconds
@@ -181,7 +187,7 @@ class Trainer:
         }
 
     def _confirms(self, state: dict[str, Any]) -> bool:
-        """Whether a saved state is on this schedule, and its best weights do as well as then."""
+        """Whether a saved state is on this schedule, and its best weights suit this run."""
         history, steps = History(**state["history"]), self._plan.steps
         least, most = (math.ceil(steps * (history.tick + x) / _TICKS) for x in (0, 1))
         cut_short = history.hurried or history.back_offs > MOST_BACK_OFFS
@@ -192,7 +198,7 @@ class Trainer:
         if stored != own:
             return False
         self._restore(state["best"])
-        return math.isclose(self._held_out_loss(), history.best_loss, rel_tol=_ALIKE)
+        return self._held_out_loss() <= _ALIKE * self._history.first_loss
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._history, self._best = History(**state["history"]), state["best"]

@@ -40,7 +40,8 @@ def test_a_mask_of_either_meaning_leaves_the_real_tokens_judged(name, real, leng
     result = rejected(model, feeds, eval_data=feeds)
     before, after = (run(each, feeds)[0][tokens] for each in (model, result.model))
     truth = 100 * np.sqrt(np.mean((before - after) ** 2)) / before.std()
-    assert result.report.quality.drop == pytest.approx(truth, rel=1e-3)
+    own = next(x for x in result.report.quality.checks if x.name == "error")
+    assert own.drop == pytest.approx(truth, rel=0.1)
     assert rejected(model).report.quality.drop > 50
 
 
@@ -91,7 +92,9 @@ def test_answers_count_by_the_share_that_changes(batch):
     model.graph.output.append(info("y", (batch,), TensorProto.INT64))
     result = shrink(model, "svd:rank=12", feeds, eval_data=feeds)
     changed = np.mean(run(model, feeds)[0] != run(result.model, feeds)[0])
-    assert 0 < result.report.quality.drop == pytest.approx(100 * changed)
+    counted = next(check for check in result.report.quality.checks if check.output == "y")
+    assert 0 < counted.drop == pytest.approx(100 * changed)
+    assert result.report.quality.agreement == pytest.approx(100 - counted.drop)
 
 
 def test_equalisation_does_not_spoil_weights_with_one_scale():

@@ -26,6 +26,9 @@ class Metric:
     #: The drop is the mean loss to the power of ``1 / power``: 2 gives a root mean square.
     power: ClassVar[float] = 1.0
 
+    #: False for a metric that needs each batch as the model gives it, and not joined with others.
+    joins: ClassVar[bool] = True
+
     output: str = ""
     reason: str = AS_ASKED
 
@@ -44,8 +47,18 @@ class Metric:
         return (self.output,)
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The inputs whose values :meth:`fitted` reads."""
+        return ()
+
+    @property
+    def title(self) -> str:
+        """Its name in a report."""
+        return self.name
+
+    @property
     def scale(self) -> Scale:
-        return Scale(self.name, self.unit, self.default_limit or 1.0, self.power)
+        return Scale(self.title, self.unit, self.default_limit or 1.0, self.power)
 
     @property
     def is_certain(self) -> bool:

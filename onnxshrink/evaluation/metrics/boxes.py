@@ -35,6 +35,7 @@ class Boxes(Metric):
     name = "boxes"
     unit = "% of the boxes"
     default_limit = 2.0
+    joins = False
 
     layout: Layout
     floor: float = _FLOOR

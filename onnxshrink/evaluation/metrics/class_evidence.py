@@ -18,7 +18,8 @@ M = TypeVar("M", bound=ClassScores)
 
 LOGITS = r"logit"
 _STANDS_OUT = 1.3  # Times the median margin of Gaussian values with the same covariance.
-_LEAST_ROWS, _MOST_ROWS, _DRAWS = 8, 1024, 1024
+_STANDS_FAR_OUT = 2.5  # The same where few rows make that uncertain.
+_LEAST_ROWS, _ENOUGH_ROWS, _MOST_ROWS, _DRAWS = 8, 16, 1024, 1024
 _DECIDED = 0.6  # The share of a Sigmoid's values that lie within 0.2 of 0 or 1.
 _LEAST_LABELS = 16
 
@@ -146,6 +147,7 @@ def _winner_stands_out(rows: Array) -> bool:
         return False
     rows -= rows.mean(axis=1, keepdims=True)
     mean = rows.mean(axis=0)
+    enough = len(rows) >= max(2 * rows.shape[1], _ENOUGH_ROWS)
     if len(rows) >= rows.shape[1]:
         cloud = mean + rng.standard_normal((_DRAWS, len(rows))) @ (rows - mean) / len(rows) ** 0.5
     else:  # Too few rows show no covariance.
@@ -154,4 +156,4 @@ def _winner_stands_out(rows: Array) -> bool:
     def lead(values: Array) -> float:
         return float(np.median(np.diff(np.partition(values, -2)[:, -2:])))
 
-    return lead(rows) > _STANDS_OUT * lead(cloud)
+    return lead(rows) > (_STANDS_OUT if enough else _STANDS_FAR_OUT) * lead(cloud)

@@ -13,7 +13,7 @@ import numpy as np
 from onnxshrink.data.functions import user_function
 from onnxshrink.data.signature import LABELS
 from onnxshrink.errors import UsageError
-from onnxshrink.evaluation.evidence import Evidence, Scale
+from onnxshrink.evaluation.evidence import Evidence
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import Broken, Pair
 
@@ -37,6 +37,7 @@ class Custom(Metric):
     name = "custom"
     unit = "of the score"
     default_limit = None
+    joins = False
 
     function: ScoreFunction
     names: tuple[str, ...]  #: Of all outputs.
@@ -46,8 +47,8 @@ class Custom(Metric):
         return self.names
 
     @property
-    def scale(self) -> Scale:
-        return super().scale._replace(name=getattr(self.function, "__name__", self.name))
+    def title(self) -> str:
+        return getattr(self.function, "__name__", self.name)
 
     def extract(self, pair: Pair) -> Any:
         feed, labels, _ = pair.batch
@@ -62,7 +63,7 @@ class Custom(Metric):
 
         before, after = scores(range(len(data)))
         if not math.isfinite(before):
-            raise UsageError(f"The metric {self.scale.name} gives {before} for the original model.")
+            raise UsageError(f"The metric {self.title} gives {before} for the original model.")
         if not math.isfinite(after):
             raise Broken(f"the metric gives {after}")
         count, influence = min(len(data), _PARTS), np.zeros(1)
@@ -78,7 +79,7 @@ class Custom(Metric):
             return float(self.function(outputs, data))
         except Exception as error:
             raise UsageError(
-                f"The metric {self.scale.name} failed: {error!r}. It must {_CONTRACT}. If it reads "
+                f"The metric {self.title} failed: {error!r}. It must {_CONTRACT}. If it reads "
                 "labels, all samples need them."
             ) from error
 

@@ -19,6 +19,11 @@ from onnxshrink.evaluation.pairs import Broken, Pair
 #: Of more columns than this, the mean counts, and the worst has a looser limit.
 NARROW = 32
 _WORST_COLUMN = Scale("worst column", "% error", 15.0, 2.0)
+#: A rare kind of sample may hold all of the error, and a quiet signal may drown in it.
+_WORST_SAMPLES = Scale("worst samples", "% error", 25.0, 2.0)
+_QUIET_SAMPLES = Scale("quiet samples", "% error", 25.0, 2.0)
+_TAIL, _SIGNAL = 50, 64  # The worst are one sample in this many. A signal has this many entries.
+_SILENCE = 0.03  # A sample counts as having at least this share of the usual spread.
 _MOST_SETS = 256  # Still more columns are checked in sets of neighbours.
 _CANDIDATES = 3  # The columns of the largest estimates, of which the largest bound counts.
 _ENOUGH = 8  # Samples that show an entry's own mean, and nonzero values that show a spread.
@@ -81,7 +86,7 @@ class Error(Metric):
 
         ranks = set()
         for pair in reference:
-            values, _, usable = self._values(pair)
+            values, _, usable = self._usable(pair)
             ranks.add(values.ndim)
             terms = usable, values != 0, values, np.square(values)
             each = np.stack([term.sum(axis=0, dtype=np.float64) for term in terms])
@@ -104,9 +109,14 @@ class Error(Metric):
             ]
         return replace(self, cuts=tuple(cuts))
 
-    def _values(self, pair: Pair) -> tuple[Array, Array, Array]:
+    def values(self, pair: Pair) -> tuple[Array, Array]:
+        """What is compared, of the original and of the result."""
+        old, new = pair.arrays(self.output)
+        return old.astype(np.float64), new.astype(np.float64)
+
+    def _usable(self, pair: Pair) -> tuple[Array, Array, Array]:
         """Both outputs, zero where they do not count, and where they do."""
-        old, new = (array.astype(np.float64) for array in pair.arrays(self.output))
+        old, new = self.values(pair)
         usable = np.abs(old) < _MASKED
         if not np.array_equal(usable, np.abs(new) < _MASKED):
             raise Broken("it is not finite")
@@ -115,8 +125,12 @@ class Error(Metric):
         return old * usable, new * usable, usable
 
     def extract(self, pair: Pair) -> Any:
-        old, new, usable = self._values(pair)
+        old, new, usable = self._usable(pair)
         squares, found = np.square(new - old), [pair.first + np.arange(len(old))]
+        rows = [each.reshape(len(old), -1 if old.size else 0) for each in (squares, old, usable)]
+        count = rows[2].sum(axis=1)
+        own = np.square(rows[1]).sum(axis=1) - np.square(rows[1].sum(axis=1)) / count.clip(1)
+        found += [rows[0].sum(axis=1), own, count]
         for cut in self.cuts:
             for term in (
                 _by_column(squares, cut.axis) / cut.variance,
@@ -126,16 +140,30 @@ class Error(Metric):
         return found
 
     def evidence(self, parts: Sequence[Any]) -> Iterator[Evidence]:
-        samples, *sums = joined(parts)
+        samples, squares, own, entries, *sums = joined(parts)
         for cut, errors, counts in zip(self.cuts, sums[::2], sums[1::2], strict=True):
             errors, guard = 1e4 * errors, None
             if len(cut.starts) > NARROW and not self.pooled:
                 yield Evidence(samples, errors.sum(axis=1), counts.sum(axis=1))
-                guard = _WORST_COLUMN._replace(limit=self.slack * _WORST_COLUMN.limit)
+                guard = self._loosened(_WORST_COLUMN)
             means = errors.sum(axis=0) / counts.sum(axis=0).clip(1)
             for index in np.argsort(-means)[:_CANDIDATES]:
                 part = f"column {cut.order[cut.starts[index]]}" if len(cut.starts) > 1 else ""
                 yield Evidence(samples, errors[:, index], counts[:, index], guard=guard, part=part)
+            if not self.pooled:
+                yield from self._worst_samples(samples, errors.sum(axis=1), counts.sum(axis=1))
+        if not self.pooled and len(entries) and np.median(entries) >= _SIGNAL and own.sum() > 0:
+            floor = _SILENCE**2 * entries * own.sum() / entries.sum()
+            relative = 1e4 * squares / np.maximum(own, floor).clip(1e-300)
+            yield Evidence(samples, relative, guard=self._loosened(_QUIET_SAMPLES), bounded=False)
+
+    def _loosened(self, guard: Scale) -> Scale:
+        return guard._replace(limit=self.slack * guard.limit)
+
+    def _worst_samples(self, samples: Array, errors: Array, counts: Array) -> Iterator[Evidence]:
+        if (worst := np.argsort(-errors / counts.clip(1))[: len(errors) // _TAIL]).size:
+            guard = self._loosened(_WORST_SAMPLES)
+            yield Evidence(samples[worst], errors[worst], counts[worst], None, guard, bounded=False)
 
 
 def _by_column(values: Array, axis: int) -> Array:
