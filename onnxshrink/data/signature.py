@@ -47,9 +47,7 @@ def inputs_of(model: ir.Model) -> list[Input]:
 
 
 def _dimension(dim: int | ir.SymbolicDim) -> int | str:
-    if isinstance(dim, int):
-        return dim if dim >= 0 else "?"
-    return dim.value or "?"
+    return dim if isinstance(dim, int) else dim.value or "?"
 
 
 def fixed_batch(inputs: list[Input]) -> int | None:

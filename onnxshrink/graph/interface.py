@@ -7,6 +7,29 @@ import re
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_op
+from onnxshrink.graph.tensors import all_graphs
+
+#: Names that exporters give to every free dimension, whether or not those are equal.
+_PLACEHOLDERS = ("", "?", "None", "-1")
+
+
+def free_dimensions(model: ir.Model) -> None:
+    """Make each dimension that is negative, or has a placeholder for a name, an unknown one.
+
+    Shape inference would compute with -1 as a size, and take equal names for equal sizes.
+    :func:`restore_interface` brings back what the inputs and outputs declared.
+    """
+    for graph in all_graphs(model):
+        for value in (*graph.inputs, *(v for node in graph for v in node.outputs)):
+            if value.shape is not None and any(map(_is_placeholder, value.shape)):
+                value.meta["declared"], value.shape = value.shape, value.shape.copy()
+                for axis, dim in enumerate(value.shape):
+                    if _is_placeholder(dim):
+                        value.shape[axis] = None
+
+
+def _is_placeholder(dim: int | ir.SymbolicDim) -> bool:
+    return dim < 0 if isinstance(dim, int) else dim.value in _PLACEHOLDERS
 
 
 def restore_interface(model: ir.Model, original: ir.Model) -> None:
@@ -38,5 +61,6 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
     pairs = [(value, inputs[value.name]) for value in model.graph.inputs]
     for value, twin in [*pairs, *zip(model.graph.outputs, original.graph.outputs, strict=True)]:
         assert value.name == twin.name, f"{twin.name!r} has become {value.name!r}"
-        value.type, value.shape, value.doc_string = twin.type, twin.shape, twin.doc_string
+        value.type, value.doc_string = twin.type, twin.doc_string
+        value.shape = twin.meta.get("declared", twin.shape)
         value.metadata_props.update(twin.metadata_props)

@@ -18,6 +18,7 @@ from onnxshrink.errors import ModelError, UsageError
 from onnxshrink.files import check_writable, commit, scratch_beside
 from onnxshrink.graph import external, limits, paging, protos, wire
 from onnxshrink.graph.edit import is_constant
+from onnxshrink.graph.interface import free_dimensions
 from onnxshrink.graph.randomness import name_random_nodes
 from onnxshrink.graph.tensors import elsewhere, replace_tensors, tensors, tensors_restored
 
@@ -64,7 +65,9 @@ def _read(path: Path) -> ir.Model:
     model = _deserialize(proto, str(path))
     for name, tensor in weights.items():
         value = model.graph.initializers[name]
-        value.const_value, value.shape = tensor, ir.Shape(tensor.shape.numpy())
+        value.const_value = tensor
+        if is_constant(value):  # An input keeps the shape that it declares.
+            value.shape = ir.Shape(tensor.shape.numpy())
     reader = external.Reader(path)
     replace_tensors(model, reader.attach)
     model.graph.meta["files"] = _place(path), reader.files
@@ -105,6 +108,7 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         ) from error
     if "ai.onnx" in model.opset_imports:  # Another spelling of the standard domain.
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    free_dimensions(model)
     return model
 
 

@@ -63,6 +63,7 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
         value.const_value = weights[name_of(value)].const_value
         graph.register_initializer(value)
     graph.meta.update(model.graph.meta)
+    graph.metadata_props.update(model.graph.metadata_props)
     marks = {key: item.meta for key, item in _marked(model)}
     model.graph = graph
     for key, item in _marked(model):  # What passes have noted: grids, kernels, names.

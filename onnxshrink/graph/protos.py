@@ -61,6 +61,8 @@ def deserialize(proto: onnx.ModelProto) -> ir.Model:
 
 def serialize(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
+    keys = list(model.metadata_props)  # onnx-ir sorts them.
+    proto.metadata_props.sort(key=lambda entry: keys.index(entry.key))
     for leaf in _leaf_types(proto):
         if leaf.opaque_type.domain == _MAP:
             leaf.ParseFromString(bytes.fromhex(leaf.opaque_type.name))

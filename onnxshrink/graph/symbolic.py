@@ -53,9 +53,7 @@ class SymbolicShapes:
         return self._shapes.get(value)
 
     def _declared(self, dim: int | ir.SymbolicDim) -> Dim:
-        if isinstance(dim, int):
-            return fixed(dim) if dim >= 0 else self._unknowns.new()
-        return self._unknowns.new(None if dim.value in ("", "?", "None") else dim.value)
+        return fixed(dim) if isinstance(dim, int) else self._unknowns.new(dim.value)
 
     def _add_constant(self, value: ir.Value) -> None:
         tensor = value.const_value

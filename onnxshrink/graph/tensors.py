@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 
-def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, the bodies of functions, and the subgraphs of both."""
     yield from model.graphs()
     for function in model.functions.values():
         yield from (function.graph, *function.subgraphs())
@@ -22,7 +23,7 @@ def _attributes(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Attr]]:
 
 
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
         yield from (attribute.as_tensor() for _, attribute in _attributes(graph))
 
@@ -30,7 +31,7 @@ def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 def replace_tensors(
     model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]
 ) -> None:
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = change(value.const_value)
