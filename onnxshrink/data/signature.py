@@ -89,11 +89,8 @@ def _conform(spec: Input, array: Array, source: str) -> Array:
         )
     with np.errstate(over="ignore", invalid="ignore"):
         cast = np.array(array, spec.dtype, order="C")
-    if spec.dtype.kind != "f":
-        if array.dtype != spec.dtype and not np.array_equal(cast, array):
-            raise DataError(f"{where} has values that {spec.dtype} cannot hold. Check the data.")
-    elif not np.isfinite(cast).all() and not _is_additive_mask(cast):
-        raise DataError(f"{where} has NaN or infinite values. Remove or repair those samples.")
+    if array.dtype != spec.dtype and not _holds(cast, array):
+        raise DataError(f"{where} has values that {spec.dtype} cannot hold. Check the data.")
     return cast
 
 
@@ -107,5 +104,9 @@ def _means_the_same(spec: Input, array: Array) -> bool:
     return spec.dtype.kind == "f" and kind in "fb"
 
 
-def _is_additive_mask(array: Array) -> bool:
-    return bool(((array == 0) | np.isneginf(array)).all())
+def _holds(cast: Array, array: Array) -> bool:
+    """Floats may be rounded, but only a mask's lowest number may become an infinity."""
+    if cast.dtype.kind != "f":
+        return np.array_equal(cast, array)
+    is_mask = ((cast == 0) | np.isneginf(cast)).all()
+    return bool(is_mask) or np.array_equal(np.isinf(cast), np.isinf(array))

@@ -14,12 +14,15 @@ import numpy as np
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.padding import Padding, mask_names, without_padding
 from onnxshrink.data.records import taken_apart
-from onnxshrink.data.samples import Samples
+from onnxshrink.data.samples import OnDemand, Samples
+from onnxshrink.errors import DataError
+from onnxshrink.metrics.base import as_array
 from onnxshrink.runtime.labels import with_labels
 from onnxshrink.runtime.session import RunError, Session
 
 _SEARCHED = 256  # Samples in which a padded one is looked for.
 _TOLERANCE = 1e-2
+_GAP_BATCH = 1 << 16  # Entries of the inputs.
 
 
 def try_out(samples: Samples, session: Session, whole: bool = False) -> Samples:
@@ -27,7 +30,9 @@ def try_out(samples: Samples, session: Session, whole: bool = False) -> Samples:
 
     With ``whole``, the rows of each feed stay together.
     """
-    samples = with_labels(_with_batches(samples, session, whole), session)
+    samples = _with_batches(samples, session, whole)
+    _check_gaps(samples, session)
+    samples = with_labels(samples, session)
     for place in range(min(len(samples), _SEARCHED)):
         feed = samples.pick([place]).first.feed
         if names := [name for name in mask_names(feed) if np.ptp(feed[name].astype(np.int8))]:
@@ -35,6 +40,34 @@ def try_out(samples: Samples, session: Session, whole: bool = False) -> Samples:
             samples = replace(samples, padding=padding)
             return _with_trimming(samples, place, session)
     return samples
+
+
+def _check_gaps(samples: Samples, session: Session) -> None:
+    """NaN and infinities are valid inputs of a model that keeps them from its outputs."""
+    first = samples.first.feed
+    floats = [name for name, array in first.items() if array.dtype.kind == "f"]
+    if not floats or isinstance(samples.records, OnDemand):  # Made from files, and finite.
+        return
+    for feed, _, _ in samples.batched(_GAP_BATCH // max(sum(a.size for a in first.values()), 1)):
+        # A mask of zeros and minus infinity has no gaps.
+        suspects = (name for name in floats if not np.isfinite(feed[name]).all())
+        gapped = [name for name in suspects if np.nan_to_num(feed[name], nan=1, neginf=0).any()]
+        if gapped and (spoiled := _not_finite(session, feed)):
+            filled = {name: np.nan_to_num(feed[name], posinf=0, neginf=0) for name in gapped}
+            if spoiled > _not_finite(session, feed | filled):
+                raise DataError(
+                    f"The data has NaN or infinite values in {', '.join(map(repr, gapped))}, and "
+                    "the model passes them on to its outputs. Remove or repair those samples."
+                )
+
+
+def _not_finite(session: Session, feed: Feed) -> int:
+    """How many entries of the outputs are NaN or infinite."""
+    try:
+        outputs = map(as_array, session.run(feed).values())
+    except RunError:  # Whoever next runs this feed names that fault.
+        return 0
+    return sum(int((~np.isfinite(a)).sum()) for a in outputs if a.dtype.kind == "f")
 
 
 def _outputs(session: Session, feed: Feed) -> list[Array] | None:
