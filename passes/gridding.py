@@ -11,6 +11,7 @@ from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content
 from onnxshrink.graph.layers import Kind, Layer, sift
 from onnxshrink.graph.opset import has_opset, raise_opset
+from onnxshrink.runtime.equivalence import Reference
 from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.moments import Moments
 
@@ -54,8 +55,19 @@ def _refusal(readers: list[Layer]) -> str | None:
 
 
 def require_opset(model: ir.Model, context: Context, version: int) -> bool:
-    """Raise the model's opset if it can be. This replaces its graph, so find layers afterwards."""
-    return has_opset(model, version) or raise_opset(model, version, context.shapes(model))
+    """Raise the model's opset, if that keeps its results.
+
+    This replaces its graph, so find layers afterwards.
+    """
+    if has_opset(model, version):
+        return True
+    raised = model.clone()
+    if not raise_opset(raised, version, context.shapes(model)):
+        return False
+    if not Reference(model, context.job.tune.samples).matches(raised):
+        return False
+    model.graph, model.ir_version = raised.graph, raised.ir_version
+    return True
 
 
 def _takes_bias(layer: Layer) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from onnxshrink.arrays import Array
 from onnxshrink.data.records import Named, from_feeds, from_stacked, wanted
 from onnxshrink.data.samples import Samples
-from onnxshrink.data.signature import LABELS, Input, quoted
+from onnxshrink.data.signature import LABELS, Input, quoted, required_inputs
 from onnxshrink.errors import DataError
 
 
@@ -34,7 +34,7 @@ def _items(source: Any) -> Iterable[Any]:
 
 
 def _named(item: Any, inputs: list[Input], source: str) -> Named:
-    entries = wanted(_by_name(item, inputs), inputs, source)
+    entries = wanted(_by_name(item, required_inputs(inputs)), inputs, source)
     try:
         return {name: _array(entry) for name, entry in entries.items()}, source
     except ValueError as error:

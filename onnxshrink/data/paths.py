@@ -13,7 +13,7 @@ from onnxshrink.data.npz import open_npy, open_npz
 from onnxshrink.data.protos import input_files, read_test_set
 from onnxshrink.data.records import Named, from_feeds, from_stacked, wanted
 from onnxshrink.data.samples import Samples
-from onnxshrink.data.signature import LABELS, Input, quoted
+from onnxshrink.data.signature import LABELS, Input, quoted, required_inputs
 from onnxshrink.errors import DataError
 
 _NEEDS_TOKENIZER = "holds text. Give its tokenizer.json with --tokenizer, or use onnxshrink.Text."
@@ -58,7 +58,7 @@ def _from_folder(folder: Path, inputs: list[Input]) -> Samples:
         feeds.sort(key=lambda part: (len(part.name), part.name))
         return from_feeds((read_test_set(part, inputs) for part in feeds), inputs)
     if images.holds_images(folder):
-        return images.Images(folder).load(inputs)
+        return images.Images(folder).load(required_inputs(inputs))
     samples = from_feeds(_subfolder_feeds(folder, inputs), inputs)
     if not samples and text.holds_text(folder) and any(s.dtype.kind == "i" for s in inputs):
         raise DataError(f"{folder} {_NEEDS_TOKENIZER}")
@@ -66,7 +66,7 @@ def _from_folder(folder: Path, inputs: list[Input]) -> Samples:
 
 
 def _only_input(inputs: list[Input], path: Path) -> str:
-    if len(inputs) != 1:
+    if len(inputs := required_inputs(inputs)) != 1:
         raise DataError(
             f"{path} does not say which array is which of {quoted(inputs)}. Give an .npz, or a "
             "folder with one .npy named after each input."
@@ -78,9 +78,9 @@ def _by_input(files: list[Path], inputs: list[Input]) -> dict[str, Path] | None:
     """The files by the input that each is for, if there is one for each."""
     named = {file.stem: file for file in files}
     others = [name for name in named if name != LABELS]
-    if len(inputs) == len(others) == 1:
-        named[inputs[0].name] = named.pop(others[0])
-    return wanted(named, inputs, "") if all(spec.name in named for spec in inputs) else None
+    if len(needed := required_inputs(inputs)) == len(others) == 1:
+        named[needed[0].name] = named.pop(others[0])
+    return wanted(named, inputs, "") if all(spec.name in named for spec in needed) else None
 
 
 def _from_columns(files: dict[str, Path], inputs: list[Input], source: Path) -> Samples:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnxshrink.arrays import Array
 from onnxshrink.data.listing import files_in, reading
 from onnxshrink.data.records import Named
-from onnxshrink.data.signature import Input, quoted
+from onnxshrink.data.signature import Input, quoted, required_inputs
 from onnxshrink.errors import DataError
 
 
@@ -24,8 +24,10 @@ def read_test_set(folder: Path, inputs: list[Input]) -> Named:
     """Tensors go by their names or, where those are not the inputs', by their numbers."""
     tensors = [_tensor(file) for file in input_files(folder)]
     named = dict(tensors)
-    if all(spec.name in named for spec in inputs):
-        return {spec.name: named[spec.name] for spec in inputs}, str(folder)
+    if all(spec.name in named for spec in required_inputs(inputs)):
+        return {spec.name: named[spec.name] for spec in inputs if spec.name in named}, str(folder)
+    if len(tensors) < len(inputs):
+        inputs = required_inputs(inputs)
     if len(tensors) != len(inputs):
         raise DataError(
             f"{folder} has {len(tensors)} input_N.pb files, but the model takes {quoted(inputs)}. "

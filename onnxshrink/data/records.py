@@ -7,10 +7,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array
+from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.npz import Column
 from onnxshrink.data.samples import Batch, OnDemand, Samples
-from onnxshrink.data.signature import LABELS, Input, check_names, conform, fixed_batch
+from onnxshrink.data.signature import (
+    LABELS,
+    Input,
+    check_names,
+    conform,
+    fixed_batch,
+    required_inputs,
+)
 from onnxshrink.data.spool import Spool
 from onnxshrink.errors import DataError
 
@@ -20,8 +27,9 @@ Named: TypeAlias = tuple[dict[str, Array], str]
 
 def wanted(arrays: Mapping[str, Any], inputs: list[Input], source: str) -> dict[str, Any]:
     """The entries for the inputs, and the labels."""
-    if len(inputs) == 1 and set(arrays) - {LABELS} == {"arr_0"}:  # From numpy.savez(path, array).
-        arrays = {name if name == LABELS else inputs[0].name: arrays[name] for name in arrays}
+    needed = required_inputs(inputs)
+    if len(needed) == 1 and set(arrays) - {LABELS} == {"arr_0"}:  # From numpy.savez(path, array).
+        arrays = {name if name == LABELS else needed[0].name: arrays[name] for name in arrays}
     check_names(inputs, arrays, source)
     return {name: arrays[name] for name in (*(s.name for s in inputs), LABELS) if name in arrays}
 
@@ -30,6 +38,10 @@ def from_stacked(
     columns: Mapping[str, Column | Array], inputs: list[Input], source: str
 ) -> Samples:
     """One record per sample or, for a model with a fixed batch, per batch."""
+    inputs = required_inputs(inputs, columns)
+    if common := _common_overrides(columns, inputs, source):
+        rest = {name: column for name, column in columns.items() if name not in common}
+        return _completed(from_stacked(rest, inputs, source), common)
     if len({column.shape[:1] for column in columns.values()}) != 1 or not all(
         column.shape for column in columns.values()
     ):
@@ -50,13 +62,38 @@ def from_stacked(
 def from_feeds(feeds: Iterable[Named], inputs: list[Input]) -> Samples:
     """One record per feed. Where the model's batch is fixed, the feeds' rows are dealt anew."""
     records: Spool[Batch] = Spool()
-    labelled = set()
+    names: set[frozenset[str]] = set()
     batches = ((_with_batch_axis(arrays, inputs), source) for arrays, source in feeds)
     for arrays, source in _regrouped(batches, inputs):
-        records.append(_record(arrays, inputs, source))
-        labelled.add(LABELS in arrays)
-    if len(labelled) > 1:
+        records.append(_record(arrays, required_inputs(inputs, arrays), source))
+        names.add(frozenset(arrays))
+    if len({LABELS in each for each in names}) > 1:
         raise DataError("Only some of the feeds have labels. Give labels for all or for none.")
+    samples = Samples(records, range(len(records)))
+    if len(names) < 2:
+        return samples
+    fed = required_inputs(inputs, frozenset().union(*names))
+    return _completed(samples, {s.name: s.default.numpy() for s in fed if s.default is not None})
+
+
+def _common_overrides(
+    columns: Mapping[str, Column | Array], inputs: list[Input], source: str
+) -> Feed:
+    """The arrays that override a default once for all samples, and so have no row for each."""
+    counts = {columns[spec.name].shape[:1] for spec in required_inputs(inputs)}
+    common = [
+        spec
+        for spec in inputs
+        if counts and (shape := columns[spec.name].shape)[:1] not in counts and spec.fits(shape)
+    ]
+    arrays = {spec.name: columns[spec.name] for spec in common}
+    whole = {name: a.whole() if isinstance(a, Column) else a for name, a in arrays.items()}
+    return conform(common, whole, source)
+
+
+def _completed(samples: Samples, arrays: Feed) -> Samples:
+    """The samples, with these arrays in each feed that lacks them."""
+    records = Spool(Batch(arrays | feed, labels) for feed, labels, _ in samples)
     return Samples(records, range(len(records)))
 
 
@@ -105,18 +142,19 @@ def _record(arrays: Mapping[str, Array], inputs: list[Input], source: str) -> Ba
 
 def _fit_as(batch: int, shapes: Mapping[str, tuple[int, ...]], inputs: list[Input]) -> bool:
     """Whether a batch of samples of these shapes fits every input."""
-    return all(s.dims is not None and s.fits((batch, *shapes[s.name])) for s in inputs)
+    fed = required_inputs(inputs, shapes)
+    return all(s.dims is not None and s.fits((batch, *shapes[s.name])) for s in fed)
 
 
 def _with_batch_axis(arrays: dict[str, Array], inputs: list[Input]) -> dict[str, Array]:
     shapes = {name: array.shape for name, array in arrays.items()}
-    if _fit_as(fixed_batch(inputs) or 1, shapes, inputs):
+    if _fit_as(fixed_batch(required_inputs(inputs)) or 1, shapes, inputs):
         return {name: array[None] for name, array in arrays.items()}
     return arrays
 
 
 def _regrouped(feeds: Iterable[Named], inputs: list[Input]) -> Iterator[Named]:
-    size, full = fixed_batch(inputs), False
+    size, full = fixed_batch(required_inputs(inputs)), False
     waiting: dict[tuple[Any, ...], list[dict[str, Array]]] = {}
     for arrays, source in feeds:
         counts = {len(array) if array.ndim else 0 for array in arrays.values()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.errors import DataError, ModelError
+from onnxshrink.graph.defaults import OVERRIDABLE_IR
 
 LABELS = "labels"
 
@@ -21,6 +22,8 @@ class Input:
     dtype: np.dtype[Any]
     #: A size, or the name of a free dimension, per axis. None if the model states no rank.
     dims: tuple[int | str, ...] | None
+    #: What the model takes if a feed leaves this input out. None if every feed must give it.
+    default: ir.TensorProtocol | None = field(default=None, compare=False)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         if self.dims is None:
@@ -33,17 +36,22 @@ class Input:
         return "any shape" if self.dims is None else f"[{', '.join(map(str, self.dims))}]"
 
 
-def inputs_of(model: ir.Model) -> list[Input]:
-    """The inputs that a caller must feed."""
+def inputs_of(model: ir.Model, defaults: bool = False) -> list[Input]:
+    """The inputs that a caller must feed and, with ``defaults``, those that a caller may."""
     inputs = []
     for value in model.graph.inputs:
-        if value.is_initializer():
+        if value.is_initializer() and not (defaults and model.ir_version >= OVERRIDABLE_IR):
             continue
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"The input {value.name!r} is no tensor. Export it as tensors.")
         dims = None if value.shape is None else tuple(map(_dimension, value.shape))
-        inputs.append(Input(value.name or "", value.type.dtype.numpy(), dims))
+        inputs.append(Input(value.name or "", value.type.dtype.numpy(), dims, value.const_value))
     return inputs
+
+
+def required_inputs(inputs: list[Input], given: Container[str] = ()) -> list[Input]:
+    """Those without a default, and those whose name is among the ``given``."""
+    return [spec for spec in inputs if spec.default is None or spec.name in given]
 
 
 def _dimension(dim: int | ir.SymbolicDim) -> int | str:
@@ -59,7 +67,8 @@ def quoted(inputs: list[Input]) -> str:
 
 
 def check_names(inputs: list[Input], names: Collection[str], source: str) -> None:
-    """Every input must be there. Other arrays are ignored."""
+    """Every input without a default must be there. Other arrays are ignored."""
+    inputs = required_inputs(inputs)
     if missing := [spec.name for spec in inputs if spec.name not in names]:
         raise DataError(
             f"{source} has no array named {', '.join(map(repr, missing))}; it has "

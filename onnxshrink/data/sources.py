@@ -13,7 +13,7 @@ from onnxshrink.data.images import Images
 from onnxshrink.data.objects import from_object
 from onnxshrink.data.paths import from_path
 from onnxshrink.data.samples import Samples
-from onnxshrink.data.signature import Input
+from onnxshrink.data.signature import Input, required_inputs
 from onnxshrink.data.text import Text
 from onnxshrink.errors import DataError
 
@@ -57,7 +57,7 @@ def load_samples(source: DataSource, inputs: list[Input]) -> Samples:
 
 def _load(source: Any, inputs: list[Input]) -> Samples:
     if isinstance(source, Images | Text):
-        return source.load(inputs)
+        return source.load(required_inputs(inputs))
     if isinstance(source, str | os.PathLike):
         if (named := split_function(Path(source))) is None:
             return from_path(Path(source), inputs)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.errors import ModelError
+from onnxshrink.graph.defaults import OVERRIDABLE_IR, listed, listed_weights
 from onnxshrink.graph.edit import Editor, constant, name_of
 
 
@@ -15,7 +16,7 @@ def adopt_interface(student: ir.Model, teacher: ir.Model) -> None:
     """Give the student the teacher's inputs and outputs, paired by name or else by position.
 
     An input that only the teacher has is taken and ignored. An output that only the student has
-    is dropped.
+    is dropped. An input with a default is paired by name alone.
     """
     common.NameFixPass()(student)
     graph = student.graph
@@ -23,6 +24,10 @@ def adopt_interface(student: ir.Model, teacher: ir.Model) -> None:
         [v for v in m.graph.inputs if not v.is_initializer()] for m in (student, teacher)
     )
     inputs = _paired(ours, theirs, "inputs")
+    weights = {*listed_weights(student), *listed_weights(teacher)}
+    defaults = {value.name: value for value in listed(student) if value not in weights}
+    inputs |= {defaults[twin.name]: twin for twin in listed(teacher) if twin.name in defaults}
+    theirs = [v for v in teacher.graph.inputs if v not in weights or v.name in defaults]
     outputs = _paired(teacher.graph.outputs, graph.outputs, "outputs")
     for own, twin in inputs.items():
         _check_input(own, twin)
@@ -36,14 +41,19 @@ def adopt_interface(student: ir.Model, teacher: ir.Model) -> None:
         value.name = name
     fed = {twin: own for own, twin in inputs.items()}
     graph.inputs.clear()
-    graph.inputs.extend(
-        fed.get(twin) or ir.Value(name=twin.name, type=twin.type, shape=twin.shape)
-        for twin in theirs
-    )
-    student.ir_version = max(student.ir_version, 4)  # Initializers are no longer inputs.
+    graph.inputs.extend(fed.get(twin) or _ignored(twin, graph) for twin in theirs)
+    student.ir_version = max(student.ir_version, OVERRIDABLE_IR)
     graph.outputs.clear()
     graph.outputs.extend(outputs[value] for value in teacher.graph.outputs)
     student.metadata_props.update(teacher.metadata_props)
+
+
+def _ignored(twin: ir.Value, graph: ir.Graph) -> ir.Value:
+    """An input like the teacher's, with its default if it has one, that nothing reads."""
+    value = ir.Value(name=twin.name, type=twin.type, shape=twin.shape, const_value=twin.const_value)
+    if twin.is_initializer():
+        graph.register_initializer(value)
+    return value
 
 
 def _paired(

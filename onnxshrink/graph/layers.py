@@ -179,7 +179,7 @@ def sift(
 def layers_of(node: ir.Node) -> list[Layer]:
     """The layers of one node: none, one, or two for a recurrent operator."""
     layers: list[Layer] = []
-    for slot in _weight_slots(node):
+    for slot in weight_slots(node):
         source = _stored_weight(operand(node, slot))
         if source is None:
             continue
@@ -193,7 +193,8 @@ def layers_of(node: ir.Node) -> list[Layer]:
     return layers
 
 
-def _weight_slots(node: ir.Node) -> tuple[int, ...]:
+def weight_slots(node: ir.Node) -> tuple[int, ...]:
+    """The inputs at which the node may read a weight."""
     if is_op(node, "MatMul", "Gemm", "Einsum"):
         return (0, 1) if len(node.inputs) > 1 else ()
     if is_op(node, "LSTM", "GRU", "RNN"):

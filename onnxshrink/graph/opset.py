@@ -9,11 +9,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.arrays import Shapes
-from onnxshrink.graph.edit import is_constant, is_op, name_of
+from onnxshrink.graph.defaults import defaults_hidden, listed
+from onnxshrink.graph.edit import constant, is_constant, is_op, name_of, operand
 from onnxshrink.graph.protos import deserialize, serialize
 
 _SHAPE_SIZED = 64  # The converter reads constants up to this size: axes, scales, shapes.
 _WITHOUT_QUANTIZE = 28  # onnxruntime loads this opset, but not its Quantize and DequantizeLinear.
+_FIRST_RESIZE = 10
 
 
 def opset(model: ir.Model) -> int:
@@ -32,7 +34,10 @@ def _marked(model: ir.Model) -> Iterator[tuple[tuple[str, str], ir.Value | ir.No
 
 
 def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
-    """Convert the model in place to at least this opset. False if ONNX's converter cannot."""
+    """Convert the model in place to at least this opset. False if ONNX's converter cannot.
+
+    The converter may change results, so passes go through ``require_opset``, which checks them.
+    """
     if has_opset(model, version):
         return True
     if opset(model) == _WITHOUT_QUANTIZE:
@@ -54,14 +59,19 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
             value.type, value.const_value = ir.TensorType(value.const_value.dtype), None
             hollow.graph.inputs.append(value)
     try:
-        proto = onnx.version_converter.convert_version(serialize(hollow), version)
+        with defaults_hidden(hollow):
+            proto = onnx.version_converter.convert_version(serialize(hollow), version)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return False
     graph = deserialize(proto).graph
-    for value in [value for value in graph.inputs if value.name in weights]:
-        graph.inputs.remove(value)
-        value.const_value = weights[name_of(value)].const_value
+    stored = weights | {name_of(value): value for value in listed(model)}
+    for value in [value for value in graph.inputs if value.name in stored]:
+        if value.name in weights:
+            graph.inputs.remove(value)
+        value.const_value = stored[name_of(value)].const_value
         graph.register_initializer(value)
+    if opset(model) == _FIRST_RESIZE:
+        _keep_rounding(graph)
     graph.meta.update(model.graph.meta)
     graph.metadata_props.update(model.graph.metadata_props)
     marks = {key: item.meta for key, item in _marked(model)}
@@ -73,3 +83,14 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.NameFixPass()(model)
     return True
+
+
+def _keep_rounding(graph: ir.Graph) -> None:
+    """At opset 10, onnxruntime rounds a nearest neighbour's place up along an axis that shrinks.
+
+    The converter asks for rounding down, which is right along an axis that grows.
+    """
+    for node in graph.all_nodes():
+        scales = constant(operand(node, 2)) if is_op(node, "Resize") else None
+        if scales is not None and "nearest_mode" in node.attributes and (scales <= 1).all():
+            node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil")

@@ -39,15 +39,21 @@ def ancestors(wanted: Iterable[ir.Value], known: Container[str] = ()) -> list[ir
     return order
 
 
-def segment(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> ir.Model:
-    """A model of ``nodes`` alone. What they read from other nodes becomes its inputs."""
+def segment(
+    model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], fed: Container[str] = ()
+) -> ir.Model:
+    """A model of ``nodes`` alone. What they read from other nodes becomes its inputs.
+
+    An input with a default stays an input if its name is among the ``fed``, and else is constant.
+    """
     inside = set(nodes)
     outer = dict.fromkeys(v for node in nodes for v in reads(node) if v.producer() not in inside)
+    stored = dict.fromkeys(v for v in outer if v.is_initializer() and name_of(v) not in fed)
     view = ir.GraphView(
-        [value for value in outer if not value.is_initializer()],
+        [value for value in outer if value not in stored],
         outputs,
         nodes=nodes,
-        initializers=[value for value in outer if value.is_initializer()],
+        initializers=list(stored),
         opset_imports=model.opset_imports,
         name="segment",
     )

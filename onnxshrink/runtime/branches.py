@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import is_op, required
+from onnxshrink.graph.edit import is_constant, is_op, required
 from onnxshrink.graph.layers import Layer, layers_of
 from onnxshrink.graph.segment import subgraphs
 from onnxshrink.runtime.frontier import Frontier
@@ -23,7 +23,7 @@ def unreached_layers(model: ir.Model, samples: Samples, surely: bool = False) ->
         if not is_op(node, "If") or not _layers(subgraphs(node)):
             continue
         taken = {True, False} if surely else set()
-        if node.graph is model.graph and not (condition := required(node, 0)).is_initializer():
+        if node.graph is model.graph and not is_constant(condition := required(node, 0)):
             frontier = frontier or Frontier(model, samples)
             taken = {bool(each) for each in frontier.fetch(condition)[0]}
         branches = {True: "then_branch", False: "else_branch"}

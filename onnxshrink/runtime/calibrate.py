@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.data.padding import draw_positions, real_rows
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.edit import content, name_of
 from onnxshrink.graph.rows import channel_rows
 from onnxshrink.graph.segment import ancestors, segment
 from onnxshrink.progress import Track
@@ -24,13 +24,14 @@ def sketch_activations(
 ) -> dict[str, Sketch]:
     """A sketch of each value in ``axes``, which gives its channel axis: 1, -1, or 0 for none."""
     computed = [value for value in axes if value.producer() is not None]
-    part = segment(model, ancestors(computed), computed) if computed else None
+    defaults = {name_of(value): content(value) for value in axes if value.is_initializer()}
+    part = segment(model, ancestors(computed), computed, samples.first.feed) if computed else None
     session = None if part is None else Session(part, simulate=True)
     rng = np.random.default_rng(seed)
     streams = {name_of(v): _Stream(axis, samples.batch_count, rng) for v, axis in axes.items()}
     for index in track(range(samples.batch_count), "Calibrating"):
         feed, _, mask = samples.batch(index)
-        tensors = dict(feed)
+        tensors = defaults | feed
         if part is not None and session is not None:
             tensors |= session.run({name_of(v): feed[name_of(v)] for v in part.graph.inputs})
         for name, stream in streams.items():

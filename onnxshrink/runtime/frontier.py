@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.spool import Spool
-from onnxshrink.graph.edit import is_op, name_of
+from onnxshrink.graph.edit import content, is_op, name_of
 from onnxshrink.graph.randomness import is_random, random_nodes
 from onnxshrink.graph.segment import ancestors, reads, segment, subgraphs
 from onnxshrink.runtime.session import Session
@@ -31,10 +31,11 @@ class Frontier:
         self._model, self._leader = model, leader
         self._picks = {name_of(v): v for node in model.graph if (v := _picked(node)) is not None}
         self._done: set[ir.Node] = set()
+        fed = samples.first.feed
         self._live: dict[str, tuple[ir.Value, Spool[Any]]] = {
             name_of(value): (value, Spool())
             for value in model.graph.inputs
-            if not value.is_initializer()
+            if name_of(value) in fed
         }
         #: The padding mask of each batch.
         self.masks: list[Array | None] = []
@@ -57,7 +58,7 @@ class Frontier:
             nodes = ancestors(wanted, self._live)
         if nodes:
             self._run(nodes, wanted)
-        spools = [self._live[name_of(value)][1] for value in wanted]
+        spools = [self._spool(value) for value in wanted]
         self._live = {name: kept for name, kept in self._live.items() if self._needed(kept[0])}
         return spools
 
@@ -70,6 +71,13 @@ class Frontier:
             else:
                 spool.repeat(self._batches)
         self._runs += self._batches
+
+    def _spool(self, value: ir.Value) -> Spool[Array]:
+        if (
+            value.is_initializer() and name_of(value) not in self._live
+        ):  # A default that is not fed.
+            return Spool([content(value)] * self._runs)
+        return self._live[name_of(value)][1]
 
     def _follow(self, leader: Frontier, wanted: Sequence[ir.Value]) -> None:
         for pick in filter(None, map(_picked, ancestors(wanted, self._live))):
@@ -95,9 +103,9 @@ class Frontier:
         outputs = [
             value
             for value in dict.fromkeys([*filter(self._needed, varying), *wanted])
-            if name_of(value) not in self._live
+            if name_of(value) not in self._live and not value.is_initializer()
         ]
-        part = segment(self._model, nodes, outputs)
+        part = segment(self._model, nodes, outputs, self._live)
         sources = {name_of(value): self._live[name_of(value)][1] for value in part.graph.inputs}
         for value in part.graph.inputs:
             value.type = value.type or _type_of(sources[name_of(value)][0])

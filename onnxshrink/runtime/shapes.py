@@ -17,10 +17,11 @@ def observe_shapes(model: ir.Model, feed: Feed) -> Shapes:
     """Run the model once, and return the shape of every tensor in its main graph."""
     probe = model.clone()
     graph, editor = probe.graph, Editor(probe)
-    shapes: Shapes = {name: array.shape for name, array in feed.items()}
+    shapes: Shapes = {}
     for name, value in graph.initializers.items():
         if value.const_value is not None:
             shapes[name] = tuple(value.const_value.shape.numpy())
+    shapes |= {name: array.shape for name, array in feed.items()}
     asked = {}
     for node in list(graph):
         for value in node.outputs:

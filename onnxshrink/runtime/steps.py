@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array, Feed
-from onnxshrink.graph.edit import Editor, name_of, operand
+from onnxshrink.graph.edit import Editor, content, is_constant, name_of, operand
 from onnxshrink.graph.recurrent import CELL, HIDDEN, LENGTHS, Gates
 from onnxshrink.graph.segment import ancestors, reads, segment
 from onnxshrink.runtime.frontier import Frontier
@@ -26,7 +26,7 @@ def step_inputs(
     fed = {
         name_of(value): value
         for slot, value in enumerate(node.inputs)
-        if value is not None and not value.is_initializer()
+        if value is not None and not is_constant(value)
         if slot in (0, LENGTHS, HIDDEN, CELL) or _varies(value)
     }
     session = None
@@ -45,18 +45,18 @@ def step_inputs(
 
 def _varies(value: ir.Value) -> bool:
     sources = (value, *(each for node in ancestors([value]) for each in reads(node)))
-    return any(each.producer() is None and not each.is_initializer() for each in sources)
+    return any(each.producer() is None and not is_constant(each) for each in sources)
 
 
 def _given(node: ir.Node, slot: int, feed: Feed) -> Array | None:
     if (value := operand(node, slot)) is None:
         return None
-    return feed[name_of(value)] if value.const_value is None else value.const_value.numpy()
+    return content(value) if is_constant(value) else feed[name_of(value)]
 
 
 def _states_of(model: ir.Model, node: ir.Node, feed: Feed) -> Session:
     """Runs the node alone for all of its states, which the model itself may not ask for."""
-    part = segment(model, [*ancestors(reads(node), feed), node], node.outputs[:1])
+    part = segment(model, [*ancestors(reads(node), feed), node], node.outputs[:1], feed)
     part.graph.outputs[0].name = Editor(part).fresh("states")
     for value in part.graph.inputs:
         value.type = ir.TensorType(ir.DataType.from_numpy(feed[name_of(value)].dtype))

@@ -63,7 +63,7 @@ def _match(
     if isinstance(pattern, str):
         return [(pattern, value)]
     if isinstance(pattern, float):
-        tensor = None if value in weights else stored(value)
+        tensor = None if value in weights or value.is_graph_input() else stored(value)
         if tensor is None or tensor.shape.rank():
             return None
         close = math.isclose(tensor.numpy().item(), pattern, rel_tol=1e-6)

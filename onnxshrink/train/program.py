@@ -151,11 +151,12 @@ class Program:
     def _bind(self, model: ir.Model) -> dict[ir.Node, _Step]:
         crossed = gradient_path(self.graph, self.weights)
         steps, unsupported = {}, set()
+        fixed = self._constants.difference(self.graph.inputs)  # A default may be overridden.
         for node in nodes(self.graph):
             if not self._constants.isdisjoint(node.outputs):
                 continue
             if (node.domain, node.op_type) == ("", "If"):
-                captured = [value for value in reads(node)[1:] if value not in self._constants]
+                captured = [value for value in reads(node)[1:] if value not in fixed]
                 steps[node] = _Step(node, [node.inputs[0], *captured], None)
                 continue
             try:
@@ -163,7 +164,11 @@ class Program:
             except UnsupportedError as error:
                 if node in crossed or not can_fall_back(node):
                     unsupported.add(str(error))
-                fed = [v for v in reads(node) if v in self.weights or stored(v) is None]
+                fed = [
+                    value
+                    for value in reads(node)
+                    if value in self.weights or value.is_graph_input() or stored(value) is None
+                ]
                 steps[node] = _Step(node, fed, Call(Fallback(node, fed, model), takes_device=True))
         if unsupported:
             raise ModelError(

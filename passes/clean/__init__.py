@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
 import onnx_ir as ir
 
 from onnxshrink.context import Context, remember_names
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph.edit import remove_unused
+from onnxshrink.graph.defaults import OVERRIDABLE_IR
+from onnxshrink.runtime.equivalence import Reference
+from onnxshrink.runtime.session import RunError
 
 from .affine import fold_affine
 from .dead_channels import drop_dead_channels
 from .gemm import normalise_gemms
+from .loops import hoist_invariants
 from .pooling import normalise_pools
 from .positions import narrow_positions
 from .reshapes import simplify_reshapes
-from .structure import name_nodes, simplify
+from .structure import fix_weights, flatten, name_nodes, simplify
+
+#: Rewrites a model in place, and may return a line for each layer that it has changed.
+Step: TypeAlias = Callable[[ir.Model], dict[str, str] | None]
 
 
 class Clean(Pass):
@@ -23,22 +33,73 @@ class Clean(Pass):
     Inlines functions, lifts and folds constants without growing the file, folds batch norm and
     constant scales into layers, normalises Gemm, sorts and names nodes, and drops dead code.
     Where only a few positions of a tensor are read, it computes only those. Channels that
-    are provably constant or unread are dropped.
+    are provably constant or unread are dropped. A step that changes the outputs is undone.
     """
 
     name = "clean"
     stage = Stage.LOSSLESS
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        simplify(model)
-        name_nodes(model)
-        remember_names(model)
-        normalise_gemms(model)
-        normalise_pools(model)
-        changed = fold_affine(model)
-        remove_unused(model)
-        normalise_gemms(model)  # Folding has given some products a bias.
-        narrow_positions(model)
-        simplify_reshapes(model)
-        changed |= drop_dead_channels(model, context)
-        return Outcome(model, changed)
+        job, steps = context.job, _steps(context)
+        reference = Reference(model, job.tune.samples)
+        overridable = model.ir_version >= OVERRIDABLE_IR
+        count = fix_weights(model, {*job.tune.samples.first.feed, *job.judge.samples.first.feed})
+        flatten(model)
+        outcome = _all_at_once(model, steps, reference) or _one_by_one(model, steps, reference)
+        if overridable and count:
+            outcome.notes.append(
+                f"{count} weights were also listed as inputs, and are now constants. One that the "
+                "data feeds stays an input."
+            )
+        return outcome
+
+
+def _steps(context: Context) -> list[tuple[str, Step]]:
+    """In order, each with its name for the report."""
+    return [
+        ("reading a loop's weights from outside", hoist_invariants),
+        ("folding constants", simplify),
+        ("naming nodes", name_nodes),
+        ("noting names", remember_names),
+        ("normalising Gemm", normalise_gemms),
+        ("normalising pools", normalise_pools),
+        ("folding scales and shifts", fold_affine),
+        ("making a Gemm of each product that has gained a bias", normalise_gemms),
+        ("computing only the positions that are read", narrow_positions),
+        ("simplifying attention's reshapes", simplify_reshapes),
+        ("dropping dead channels", partial(drop_dead_channels, context=context)),
+    ]
+
+
+def _applied(model: ir.Model, steps: list[Step]) -> Outcome | None:
+    """A copy of the model after the steps; None if one of them has left it unable to run."""
+    outcome = Outcome(model.clone())
+    try:
+        for step in steps:
+            outcome.changed |= step(outcome.model) or {}
+    except RunError:
+        return None
+    return outcome
+
+
+def _all_at_once(
+    model: ir.Model, steps: list[tuple[str, Step]], reference: Reference
+) -> Outcome | None:
+    """One check serves all steps. None if some step is to blame for other outputs."""
+    outcome = _applied(model, [step for _, step in steps])
+    # If the model differs even before the steps, its outputs do not repeat from run to run.
+    if outcome and (reference.matches(outcome.model) or not reference.matches(model)):
+        return outcome
+    return None
+
+
+def _one_by_one(model: ir.Model, steps: list[tuple[str, Step]], reference: Reference) -> Outcome:
+    outcome = Outcome(model)
+    for name, step in steps:
+        tried = _applied(outcome.model, [step])
+        if tried and reference.matches(tried.model):
+            outcome.model = tried.model
+            outcome.changed |= tried.changed
+        else:
+            outcome.notes.append(f"One step changed the model's outputs, and was undone: {name}.")
+    return outcome

@@ -21,6 +21,7 @@ from onnxshrink.graph.edit import (
     is_op,
     operand,
     other_input,
+    remove_unused,
     sole_reader,
 )
 from onnxshrink.graph.layers import Kind, Layer, find_layers
@@ -36,6 +37,7 @@ def fold_affine(model: ir.Model) -> dict[str, str]:
             folded.append(reader.op_type)
         if folded:
             changed[layer.name] = f"folded {', '.join(folded)}"
+    remove_unused(model)
     return changed
 
 

@@ -2,43 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxshrink.graph.defaults import OVERRIDABLE_IR, defaults_hidden, listed, listed_weights
 from onnxshrink.graph.edit import Editor, remove_unused, required
-from onnxshrink.graph.expressions import SMALL
 
 from .constants import fold_constants
-from .loops import hoist_invariants
+
+#: The operators of ``ai.onnx.ml`` that keep their input's shape, and whether they keep its type.
+_KEEPS_TYPE = {"Scaler": False, "Normalizer": False, "Imputer": True, "Binarizer": True}
 
 
-def simplify(model: ir.Model) -> None:
-    model.ir_version = max(model.ir_version, 4)  # From here on, a weight need not be an input.
-    _fix_weights(model.graph)
+def flatten(model: ir.Model) -> None:
+    """Make one graph in which each constant is an initializer, as all later steps expect."""
     common.InlinePass()(model)
-    lift = common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
-    lift(model)
+    _lift_constants(model)
     common.NameFixPass()(model)
     remove_unused(model)
     # An Identity is only another name for a weight, and must not hide that it is shared.
     common.IdentityEliminationPass()(model)
-    hoist_invariants(model)
-    _describe_scalers(model)
     _forget_sizes(model)
-    fold_constants(model)
-    lift(model)
+
+
+def simplify(model: ir.Model) -> None:
+    """Infer shapes, fold constants, and drop what that leaves unread."""
+    _describe_preprocessing(model)
+    with defaults_hidden(model):
+        fold_constants(model)
+    _lift_constants(model)
     common.IdentityEliminationPass()(model)
     remove_unused(model)
     common.NameFixPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
 
 
-def _describe_scalers(model: ir.Model) -> None:
-    """Shape inference stops at scikit-learn's Scaler, and so would miss every layer's rank."""
+def _lift_constants(model: ir.Model) -> None:
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+
+
+def _describe_preprocessing(model: ir.Model) -> None:
+    """Shape inference stops at scikit-learn's preprocessing, and would miss every layer's rank."""
     for node in model.graph:
-        if (node.domain, node.op_type) == ("ai.onnx.ml", "Scaler"):
-            node.outputs[0].dtype = ir.DataType.FLOAT
-            node.outputs[0].shape = required(node, 0).shape
+        if node.domain == "ai.onnx.ml" and node.op_type in _KEEPS_TYPE:
+            x, y = required(node, 0), node.outputs[0]
+            y.shape = x.shape
+            y.type = x.type if _KEEPS_TYPE[node.op_type] else ir.TensorType(ir.DataType.FLOAT)
 
 
 def _forget_sizes(model: ir.Model) -> None:
@@ -49,13 +60,15 @@ def _forget_sizes(model: ir.Model) -> None:
                 value.shape = ir.Shape([None] * len(value.shape))
 
 
-def _fix_weights(graph: ir.Graph) -> None:
-    """Old exporters list every weight as an input. Only a few small ones are meant as defaults."""
-    listed = [value for value in graph.inputs if value.is_initializer()]
-    for value in listed:
-        small = value.const_value is not None and value.const_value.nbytes <= SMALL
-        if len(listed) == len(graph.initializers) or not small:
-            graph.inputs.remove(value)
+def fix_weights(model: ir.Model, fed: Container[str]) -> int:
+    """Take weights off the list of inputs, and leave the defaults. Returns how many went."""
+    weights = listed_weights(model, fed)
+    for value in weights:
+        model.graph.inputs.remove(value)
+    for value in listed(model):
+        value.meta["trainable"] = False
+    model.ir_version = max(model.ir_version, OVERRIDABLE_IR)
+    return len(weights)
 
 
 def name_nodes(model: ir.Model) -> None:
