@@ -124,8 +124,8 @@ def prepare_job(
     deadline = time.monotonic() + settings.time_limit
     put_steps_first(model)
     session = load_given(model)
-    inputs = inputs_of(model)
-    check_shapes(inputs, settings.input_shapes)
+    inputs = inputs_of(model, defaults=True)
+    check_shapes(inputs_of(model), settings.input_shapes)
     whole = metric not in NAMES  # A user's score may relate the rows of a feed to each other.
     given, held = (
         None if source is None else try_out(load_samples(source, inputs), session, whole)

@@ -39,7 +39,7 @@ def prepare_trial(
     if data is None:
         return prepare_job(model, None, None, metric, settings, track)
     put_steps_first(model)
-    samples = load_samples(data, inputs_of(model))
+    samples = load_samples(data, inputs_of(model, defaults=True))
     samples = try_out(samples, load_given(model), whole=metric not in NAMES)
     given = replace(samples, tokens=())
     # A few samples settle the metric. A job wants to share them out, so one alone is repeated.

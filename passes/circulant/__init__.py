@@ -12,8 +12,8 @@ from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.errors import ModelError
 from onnxshrink.graph.edit import remove_unused
 from onnxshrink.graph.layers import find_layers, layers_by_name
-from onnxshrink.graph.opset import raise_opset
 
+from ..gridding import require_opset
 from .blocks import Blocking, choose_blocks
 from .race import Race
 from .rewrite import Rewriter
@@ -77,9 +77,9 @@ class Circulant(Pass):
                 else:
                     forms[layer.name] = Form(self.form)
         needed = max(OPSETS[form] for form in forms.values())
-        if raise_opset(model, needed, shapes):
+        if require_opset(model, context, needed):
             return forms
-        if self.form == "auto" and raise_opset(model, OPSETS[Form.DENSE], shapes):
+        if self.form == "auto" and require_opset(model, context, OPSETS[Form.DENSE]):
             return dict.fromkeys(forms, Form.DENSE)
         raise ModelError(
             f"{self.spec()} needs opset {needed}, to which this model cannot be converted. Export "

@@ -10,7 +10,7 @@ from onnxshrink.arrays import Shapes
 from onnxshrink.context import EXCLUDED, Context
 from onnxshrink.graph import fake
 from onnxshrink.graph.channels.groups import Channels, Group
-from onnxshrink.graph.edit import is_op, name_of, other_input, sole_reader
+from onnxshrink.graph.edit import is_constant, is_op, name_of, other_input, sole_reader
 from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import ancestors, reads
 
@@ -70,7 +70,7 @@ class Site:
         # One run cannot show that the skip is never broadcast, unless the branch reads nothing else
         # or it has a size above one on every axis but the batch.
         others = (v for node in branch for v in reads(node) if v.producer() not in branch)
-        alone = all(value is skip or value.is_initializer() for value in others)
+        alone = all(value is skip or is_constant(value) for value in others)
         return alone or 1 not in self.shapes[name_of(skip)][1:]
 
 

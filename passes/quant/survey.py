@@ -15,7 +15,6 @@ from onnxshrink.errors import UsageError
 from onnxshrink.graph import fake, packing
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.layers import Kind, Layer, sift
-from onnxshrink.graph.opset import raise_opset
 from onnxshrink.graph.widen import widen
 from onnxshrink.metrics.perplexity import Perplexity
 from onnxshrink.runtime.calibrate import sketch_activations
@@ -67,7 +66,7 @@ class Survey:
         if needed:
             graph = model.graph
             version = _STATIC_OPSET if Mode.STATIC in needed else _DYNAMIC_OPSET
-            raised = raise_opset(model, version, self.shapes)
+            raised = require_opset(model, context, version)
             if model.graph is not graph:
                 self.shapes = context.shapes(model)
                 self._survey()

@@ -12,13 +12,14 @@ from onnxshrink.arrays import Shapes
 from onnxshrink.context import EXCLUDED, Context
 from onnxshrink.graph.edit import constant, is_op, name_of, required
 from onnxshrink.graph.layers import Layer, find_layers
-from onnxshrink.graph.opset import opset, raise_opset
+from onnxshrink.graph.opset import opset
 from onnxshrink.graph.segment import reads
 from onnxshrink.graph.symbolic import SymbolicShapes
 from onnxshrink.runtime.frontier import Frontier
 from onnxshrink.runtime.session import RunError
 from onnxshrink.runtime.shapes import observe_shapes
 
+from ..gridding import require_opset
 from .axes import Flow
 
 _OPSET = 13
@@ -57,7 +58,7 @@ def find_stream(model: ir.Model, context: Context) -> Stream | str:
         return found
     if opset(model) < _OPSET:
         model = model.clone()
-        if not raise_opset(model, _OPSET, context.shapes(model)):
+        if not require_opset(model, context, _OPSET):
             return f"cannot be converted to opset {_OPSET}"
         return find_stream(model, context)
     shapes, excluded = context.shapes(model), context.layers(model)[1]
@@ -95,7 +96,7 @@ def _candidates(model: ir.Model) -> list[ir.Value] | str:
 
 def _data(graph: ir.Graph) -> tuple[set[ir.Value], list[ir.Node]]:
     """The values that depend on more of the inputs than their shapes, and their producers."""
-    values, nodes = {value for value in graph.inputs if not value.is_initializer()}, []
+    values, nodes = set(graph.inputs), []
     for node in graph:
         if not is_op(node, "Shape", "Size") and values.intersection(reads(node)):
             values.update(node.outputs)
