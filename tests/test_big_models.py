@@ -16,7 +16,7 @@ import pytest
 
 import onnxshrink
 from benchmarks.scale import write_stack
-from onnxshrink.graph import io, paging, slices
+from onnxshrink.graph import external, io, paging, slices
 from onnxshrink.graph.tensors import tensors
 from onnxshrink.runtime.session import Session
 from tests.cases import CASES
@@ -139,10 +139,8 @@ def test_a_big_file_with_a_short_weight_is_refused(big, tmp_path):
         shrink(path, "clean")
 
 
-@pytest.mark.parametrize("external", [False, True])
-def test_one_big_session_lives_at_a_time_and_no_weight_is_held(
-    external, big, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("apart", [False, True])
+def test_one_big_session_lives_at_a_time_and_no_weight_is_held(apart, big, tmp_path, monkeypatch):
     live, load = weakref.WeakSet(), Session.__init__
 
     def load_alone(session, model, *args, **options):
@@ -155,7 +153,7 @@ def test_one_big_session_lives_at_a_time_and_no_weight_is_held(
         live.add(session.native)
 
     monkeypatch.setattr(Session, "__init__", load_alone)
-    write_stack(tmp_path / "in.onnx", 1, 128, external)
+    write_stack(tmp_path / "in.onnx", 1, 128, apart)
     assert shrink(tmp_path / "in.onnx", "quant:mode=weight-only").report.quality.drop > 0
 
 
@@ -254,6 +252,25 @@ def test_the_output_is_whole_at_every_step_over_its_input(split, tmp_path, monke
     assert errors[0] == 0 and 0 < errors[-1] == max(errors) < 0.03
     assert set(contents(tmp_path)) == {"model.onnx", "model.onnx.data"}
     assert np.array_equal(run(result.model, FEEDS), run(path, FEEDS))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_data_file_is_not_mapped_when_it_is_replaced(big, split, tmp_path, monkeypatch):
+    """Windows refuses to replace a file that is."""
+    monkeypatch.setattr(external, "LARGE", paging.LARGE)
+    path = save_external(tmp_path / "model.onnx", "model.onnx.data")
+    result, other = (shrink(path, "quant", exclude="*") for _ in range(2))
+    replace, mapped = Path.replace, []
+
+    def look_and_move(file, place):
+        mapped.append(f"{path}.data" in Path("/proc/self/maps").read_text())
+        replace(file, place)
+
+    assert f"{path}.data" in Path("/proc/self/maps").read_text()
+    monkeypatch.setattr(Path, "replace", look_and_move)
+    result.save(path)
+    assert mapped and not any(mapped)
+    assert all(error(MODEL, each, FEEDS) < 1e-5 for each in (path, result.model, other.model))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs setrlimit")

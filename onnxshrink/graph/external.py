@@ -81,7 +81,7 @@ class Reader:
                 return ir.serde.deserialize_tensor(proto)
             if file not in self._pages:
                 self._pages[file] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        return mapped(self._pages[file], offset, tensor)
+        return mapped(self._pages[file], offset, tensor, file)
 
 
 class Writer:

@@ -181,7 +181,9 @@ def save_model(model: ir.Model, path: Path) -> None:
         if split:
             check_writable(data)
             with tensors_restored(model):
-                commit(_with_external_data(model, folder, path, data))
+                moves = _with_external_data(model, folder, path, data)
+            paging.release(_place(data))
+            commit(moves)
             return
         with (folder / path.name).open("wb") as stream:
             for piece in _pieces(model):

@@ -5,12 +5,15 @@ A big model keeps all of its large tensors so, and its passes then need room for
 
 from __future__ import annotations
 
+import gc
 import mmap
 import os
 import tempfile
 import threading
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -40,21 +43,53 @@ def viewed(content: Array, dtype: ir.DataType, shape: ir.Shape) -> ir.TensorProt
     return ir.Tensor(content.view(dtype.numpy()).reshape(shape.numpy()), dtype)
 
 
-def mapped(
-    pages: mmap.mmap, offset: int, like: ir.TensorProtocol, owner: object = None
-) -> ir.TensorProtocol:
-    """A tensor with the content at ``offset``. It keeps ``owner`` alive."""
-    dtype, shape, size = like.dtype, ir.Shape(like.shape.numpy(), frozen=True), like.nbytes
+@dataclass(eq=False)
+class _Span:
+    """Some bytes of a mapped file."""
 
-    def view(_: object = owner) -> ir.TensorProtocol:
-        content = np.frombuffer(pages, np.uint8, size, offset)
-        if hasattr(pages, "madvise"):
+    pages: mmap.mmap
+    offset: int
+    size: int
+    owner: _Scratch | None = None  # Is kept alive with the span.
+
+    def read(self) -> Array:
+        content = np.frombuffer(self.pages, np.uint8, self.size, self.offset)
+        if hasattr(self.pages, "madvise"):
             # The system keeps the pages in its cache, from where they come back at little cost.
-            lead = offset % mmap.PAGESIZE
-            weakref.finalize(content, pages.madvise, mmap.MADV_DONTNEED, offset - lead, lead + size)
-        return viewed(content, dtype, shape)
+            lead = self.offset % mmap.PAGESIZE
+            extent = self.offset - lead, lead + self.size
+            weakref.finalize(content, self.pages.madvise, mmap.MADV_DONTNEED, *extent)
+        return content
 
-    return ir.LazyTensor(view, dtype, shape, name=like.name)
+    def tensor(self, like: ir.TensorProtocol) -> ir.TensorProtocol:
+        dtype, shape = like.dtype, ir.Shape(like.shape.numpy(), frozen=True)
+        return ir.LazyTensor(
+            lambda: viewed(self.read(), dtype, shape), dtype, shape, name=like.name
+        )
+
+
+#: The spans that lie in files of the user's.
+_FILES: weakref.WeakKeyDictionary[_Span, Path] = weakref.WeakKeyDictionary()
+
+
+def mapped(pages: mmap.mmap, offset: int, like: ir.TensorProtocol, file: Path) -> ir.TensorProtocol:
+    """A tensor with the content at ``offset`` of ``pages``, which map ``file``."""
+    span = _Span(pages, offset, like.nbytes)
+    _FILES[span] = file
+    return span.tensor(like)
+
+
+def release(file: Path) -> None:
+    """Unmap a file, which Windows cannot replace otherwise. Its tensors move to scratch files.
+
+    If those have no room, the file stays mapped, which other systems do not mind.
+    """
+    gc.collect()  # Graphs hold cycles, and a discarded one would keep the file mapped.
+    with suppress(OSError):
+        for span in [span for span, place in _FILES.items() if place == file]:
+            copy = _Scratch.store(span.read().data)
+            span.pages, span.offset, span.owner = copy.pages, copy.offset, copy.owner
+            del _FILES[span]
 
 
 class _Scratch:
@@ -67,12 +102,16 @@ class _Scratch:
         self.pages = mmap.mmap(self.file.fileno(), size, access=mmap.ACCESS_READ)
 
     @classmethod
-    def with_room(cls, size: int) -> _Scratch:
-        writer = os.getpid(), threading.get_ident()
+    def store(cls, content: memoryview) -> _Span:
+        writer, size = (os.getpid(), threading.get_ident()), content.nbytes
         scratch = _FILLING.get(writer)
         if scratch is None or scratch.used + size > len(scratch.pages):
             scratch = _FILLING[writer] = cls(max(size, _SCRATCH_FILE))
-        return scratch
+        offset = scratch.file.seek(scratch.used)
+        scratch.used += size + -size % mmap.PAGESIZE
+        scratch.file.write(content)
+        scratch.file.flush()
+        return _Span(scratch.pages, offset, size, scratch)
 
 
 #: By process and thread, so that no two write to the same file.
@@ -85,12 +124,7 @@ def paged(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return tensor
     with suppress(OSError):
         if tensor.nbytes >= LARGE:
-            scratch = _Scratch.with_room(tensor.nbytes)
-            offset = scratch.file.seek(scratch.used)
-            scratch.used += tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
-            scratch.file.write(raw_bytes(tensor))
-            scratch.file.flush()
-            return mapped(scratch.pages, offset, tensor, scratch)
+            return _Scratch.store(raw_bytes(tensor)).tensor(tensor)
     return tensor
 
 
