@@ -7,6 +7,7 @@ def made_up_timing(monkeypatch):
     from onnxshrink import manager
     from onnxshrink.graph.io import tensor_bytes
     from onnxshrink.passes.auto import prices
+    from onnxshrink.passes.circulant import race
     from onnxshrink.runtime import timing
     from onnxshrink.runtime.attribution import layer_times
 
@@ -22,4 +23,5 @@ def made_up_timing(monkeypatch):
     monkeypatch.setattr(manager, "latencies", latencies)
     monkeypatch.setattr(manager, "_SLOWER_BY", 1e9)
     monkeypatch.setattr(timing, "latencies", latencies)
+    monkeypatch.setattr(race, "latencies", latencies)
     monkeypatch.setattr(prices, "layer_times", times)

@@ -1,5 +1,6 @@
 """Running and reading models with onnx and onnxruntime alone, independent of the product."""
 
+import cProfile
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -22,12 +23,10 @@ INTEGER_KERNELS = {
 }
 
 
-def session(model, dump=None):
+def session(model):
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
-    if dump:
-        options.optimized_model_filepath = str(dump)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options)
 
@@ -40,6 +39,17 @@ def run(model, feeds):
     count = len(next(iter(feeds.values())))
     each = [loaded.run(None, {k: v[i : i + 1] for k, v in feeds.items()}) for i in range(count)]
     return [np.concatenate(parts) for parts in zip(*each, strict=True)]
+
+
+def saved_by_onnxruntime(model, level):
+    """The model as onnxruntime writes it after its own fusions."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_ENABLE_{level}")
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "saved.onnx"))
+        ort.InferenceSession(model.SerializeToString(), options)
+        return onnx.load(options.optimized_model_filepath)
 
 
 def error(original, result, feeds):
@@ -56,15 +66,20 @@ def shrink(model, passes, data=None, **options):
     return onnxshrink.optimize(model, passes, data=data, **{"max_drop": "off", **options})
 
 
+def calls(function, *args):
+    """How many functions run within this one: a measure of work that no load can change."""
+    profile = cProfile.Profile()
+    profile.runcall(function, *args)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
 def op_types(model):
     return Counter(node.op_type for node in model.graph.node)
 
 
 def kernels(model):
     """The operators that onnxruntime runs."""
-    with tempfile.TemporaryDirectory() as folder:
-        session(model, Path(folder, "run.onnx"))
-        return op_types(onnx.load(Path(folder, "run.onnx")))
+    return op_types(saved_by_onnxruntime(model, "ALL"))
 
 
 def integer_kernels(model):
@@ -80,6 +95,14 @@ def matrices(model):
     stored = tensors(model)
     names = dict.fromkeys(name for node in model.graph.node for name in node.input)
     return [stored[n] for n in names if n in stored and np.squeeze(stored[n]).ndim > 1]
+
+
+def declared(model):
+    """All that a model says about itself, inputs with defaults included."""
+    graph = model.graph
+    producer = model.producer_name, model.producer_version, model.domain, model.model_version
+    texts = graph.name, graph.doc_string, list(graph.metadata_props)
+    return list(graph.input), *interface(model), *producer, *texts
 
 
 def interface(model):

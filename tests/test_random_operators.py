@@ -1,5 +1,7 @@
 """A model that draws random numbers is judged on the same draws, and stays random."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -24,15 +26,26 @@ def noisy(noise):
     return stack(body)
 
 
+def two_runs(model):
+    """The outputs of two runs on the same samples, with the same draws on every call."""
+    model = copy.deepcopy(model)
+    nodes = [node for node in model.graph.node if node.op_type.startswith(("Random", "Dropout"))]
+    for seed, node in enumerate(sorted(nodes, key=lambda node: node.output[0])):
+        number = seed if node.op_type == "Dropout" else float(seed)
+        node.attribute.append(onnx.helper.make_attribute("seed", 1 + number))
+    loaded = session(model)
+    return np.stack([loaded.run(None, samples(64))[0] for _ in range(2)])
+
+
 @pytest.mark.parametrize("passes", ["svd,quant", "prune"])
 @pytest.mark.parametrize("noise", NOISE.values(), ids=NOISE)
 def test_the_gate_sees_the_damage_and_not_the_noise(noise, passes):
     result = onnxshrink.optimize(noisy(noise), passes, data=samples(200), metric="error")
     onnx.checker.check_model(result.model, full_check=True)
     assert not any(a.name == "seed" for node in result.model.graph.node for a in node.attribute)
-    loaded = session(result.model)
-    first, second = (loaded.run(None, samples(8))[0] for _ in range(2))
-    assert np.std(first - second) > 0.2 * first.std()
+    expected, actual = (two_runs(model) for model in (noisy(noise), result.model))
+    assert np.std(actual - expected) < 0.1 * expected.std()
+    assert np.std(np.subtract(*actual)) == pytest.approx(np.std(np.subtract(*expected)), rel=0.1)
     if "quant" in passes:
         assert result.report.after.bytes < result.report.before.bytes / 2
 

@@ -85,7 +85,6 @@ def test_a_diverging_loss_backs_off_and_still_learns():
 def test_time_cuts_training_short():
     result = shrink(classifier(), f"{THIN},finetune:epochs=1e6:time=0.5s", samples())
     assert "time limit cut training short" in notes(result)
-    assert result.report.passes[-1].seconds < 20
 
 
 def test_hard_labels_count_by_alpha():

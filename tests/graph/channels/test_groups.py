@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -17,6 +15,7 @@ from onnxshrink.runtime.session import Session
 from onnxshrink.runtime.shapes import observe_shapes
 from tests.graph.channels import nets
 from tests.graph.channels.nets import WIDTH, Net, feed_for
+from tests.helpers import calls
 
 
 def channels_of(model: ir.Model, batch: int = 1) -> Channels:
@@ -148,8 +147,8 @@ def test_layer_norm_is_followed_except_in_a_residual_stream() -> None:
     assert "residual stream" in str(groups[1].blocked)
 
 
-def test_time_is_linear_in_the_graph() -> None:
-    def seconds(nodes: int) -> float:
+def test_work_is_linear_in_the_graph() -> None:
+    def work(nodes: int) -> int:
         net = Net((1, 16))
         y = net.dense(net.x, 16, 16)
         for _ in range(nodes // 6):
@@ -157,9 +156,9 @@ def test_time_is_linear_in_the_graph() -> None:
         net.graph.outputs.append(net.dense(y, 16, 16))
         shapes = {name: content(value).shape for name, value in net.graph.initializers.items()}
         shapes |= {name_of(node.outputs[0]): (1, 16) for node in net.graph} | {"x": (1, 16)}
-        layers, start = find_layers(net.model), time.process_time()
-        groups = Channels(net.model, shapes, layers).groups
+        layers, groups = find_layers(net.model), []
+        count = calls(lambda: groups.extend(Channels(net.model, shapes, layers).groups))
         assert sum(not group.blocked for group in groups) == nodes // 6 + 1
-        return time.process_time() - start
+        return count
 
-    assert seconds(10_000) < 30 * seconds(1_000)  # Quadratic would be 100 times.
+    assert work(3_000) < 12 * work(300)  # Quadratic would be 100 times.

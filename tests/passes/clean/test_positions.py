@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from onnxshrink.graph.edit import Editor, name_of, required
 from onnxshrink.passes.clean.positions import narrow_positions
 from onnxshrink.runtime.session import Session
 from onnxshrink.runtime.shapes import observe_shapes
+from tests.helpers import calls
 
 END = np.iinfo(np.int64).max
 SIZES = [{"b": 1, "s": 1}, {"b": 3, "s": 1}, {"b": 1, "s": 5}, {"b": 4, "s": 4}, {"b": 3, "s": 8}]
@@ -354,15 +354,13 @@ def test_random_graphs_keep_their_results() -> None:
     assert moved >= 20
 
 
-def test_time_is_linear_in_the_graph() -> None:
-    def seconds(depth: int) -> float:
+def test_work_is_linear_in_the_graph() -> None:
+    def work(depth: int) -> int:
         net = Net()
         y = net.x
         for _ in range(depth):
             y = net.op("Add", y, net.dense(y))
         net.graph.outputs.append(net.token(y))
-        start = time.process_time()
-        narrow_positions(net.model)
-        return time.process_time() - start
+        return calls(narrow_positions, net.model)
 
-    assert seconds(3000) < 30 * seconds(300)
+    assert work(1000) < 12 * work(100)  # Quadratic would be 100 times.
