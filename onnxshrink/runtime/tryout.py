@@ -52,12 +52,15 @@ def _check_gaps(samples: Samples, session: Session) -> None:
         # A mask of zeros and minus infinity has no gaps.
         suspects = (name for name in floats if not np.isfinite(feed[name]).all())
         gapped = [name for name in suspects if np.nan_to_num(feed[name], nan=1, neginf=0).any()]
-        if gapped and (spoiled := _not_finite(session, feed)):
-            filled = {name: np.nan_to_num(feed[name], posinf=0, neginf=0) for name in gapped}
-            if spoiled > _not_finite(session, feed | filled):
+        if not (gapped and _not_finite(session, feed)):
+            continue
+        filled = feed | {name: np.nan_to_num(feed[name], posinf=0, neginf=0) for name in gapped}
+        anyway = _not_finite(session, filled)
+        for name in gapped:
+            if _not_finite(session, filled | {name: feed[name]}) > anyway:
                 raise DataError(
-                    f"The data has NaN or infinite values in {', '.join(map(repr, gapped))}, and "
-                    "the model passes them on to its outputs. Remove or repair those samples."
+                    f"The data has NaN or infinite values in {name!r}, and the model passes them "
+                    "on to its outputs. Remove or repair those samples."
                 )
 
 

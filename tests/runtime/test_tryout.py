@@ -45,3 +45,16 @@ def test_an_empty_mask_is_no_padding():
     b.op("Add", b.mlp(b.input(128), "hidden"), b.op("ReduceSum", mask, b.ints(1)), out="y")
     model, feeds = b.finish(y=("N", 64))
     assert error(model, shrink(model, "clean", feeds).model, feeds) < 1e-5
+
+
+def test_gaps_are_refused_only_in_the_input_that_passes_them_on():
+    b = Builder(0)
+    x, other = b.input(128), b.feed("other", b.noise(SAMPLES, 128))
+    x = b.op("Clip", b.op("Where", b.op("IsNaN", x), b.const(0), x), b.const(-3), b.const(3))
+    b.op("Tanh", b.matmul(b.op("Add", x, other), 128, 64), out="y")
+    model, feeds = b.finish(y=("N", 64))
+    feeds["x"][:, :2] = np.nan, np.inf
+    assert error(model, shrink(model, "svd:rank=16,quant", feeds).model, feeds) < 0.05
+    feeds["other"][-1, 5] = np.nan
+    with pytest.raises(onnxshrink.DataError, match="NaN or infinite values in 'other', and"):
+        shrink(model, "quant", feeds)
