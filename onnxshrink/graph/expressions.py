@@ -13,8 +13,8 @@ from onnxshrink.graph.segment import ancestors, segment, subgraphs
 
 #: The bytes of shapes, axes and scalars.
 SMALL = 256
-#: Quantized models stay as they are, for onnxruntime to fuse. The rest differ from run to run.
-NEVER_FOLDED = ("QuantizeLinear", "DequantizeLinear", "Bernoulli", "Multinomial", "Dropout")
+#: Codes stay behind their DequantizeLinear, for onnxruntime to fuse. The rest are random.
+NEVER_FOLDED = ("DequantizeLinear", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Expression(NamedTuple):

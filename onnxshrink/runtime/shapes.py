@@ -26,10 +26,17 @@ def observe_shapes(model: ir.Model, feed: Feed) -> Shapes:
     for node in list(graph):
         for value in node.outputs:
             if value.name and _is_tensor(node, value):
-                asked[name_of(value)] = editor.op_after(node, "Shape", value)
+                twin = _decoded(value)
+                asked[name_of(value)] = editor.op_after(twin.producer(), "Shape", twin)
     graph.outputs.extend(asked.values())
     answers = Session(probe, as_written=True).run(feed)
     return shapes | {name: tuple(answers[name_of(v)].tolist()) for name, v in asked.items()}
+
+
+def _decoded(value: ir.Value) -> ir.Value:
+    """For codes, what they stand for: Shape has no kernel for types of less than a byte."""
+    readers = (node for node, slot in value.uses() if slot == 0 and node.graph is value.graph)
+    return next((node.outputs[0] for node in readers if is_op(node, "DequantizeLinear")), value)
 
 
 def _is_tensor(node: ir.Node, value: ir.Value) -> bool:
