@@ -29,6 +29,7 @@ from onnxshrink.graph.layout import Layout
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _BIAS_SLOT = 2  # Of Conv, ConvTranspose and Gemm alike.
+_BLOCKED = f"{CONTRIB}.nchwc"  # onnxruntime's operators on blocks of channels.
 
 
 class Kind(StrEnum):
@@ -204,7 +205,8 @@ def weight_slots(node: ir.Node) -> tuple[int, ...]:
     if is_op(node, "Conv", "ConvTranspose"):
         return (1,)
     fused = ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")
-    return (1,) if node.domain == CONTRIB and node.op_type in fused else ()
+    blocked = (node.domain, node.op_type) == (_BLOCKED, "Conv")
+    return (1,) if blocked or (node.domain == CONTRIB and node.op_type in fused) else ()
 
 
 def _stored_weight(value: ir.Value | None) -> tuple[ir.Value, list[int], ir.DataType] | None:

@@ -14,14 +14,17 @@ from onnxshrink.graph.defaults import OVERRIDABLE_IR
 from onnxshrink.runtime.equivalence import Reference
 from onnxshrink.runtime.session import RunError
 
+from . import attention, einsum, fused
 from .affine import fold_affine
 from .dead_channels import drop_dead_channels
+from .expand import Expander
 from .gemm import normalise_gemms
 from .loops import hoist_invariants
 from .pooling import normalise_pools
 from .positions import narrow_positions
 from .reshapes import simplify_reshapes
 from .structure import fix_weights, flatten, name_nodes, simplify
+from .tied import tie_weights
 
 #: Rewrites a model in place, and may return a line for each layer that it has changed.
 Step: TypeAlias = Callable[[ir.Model], dict[str, str] | None]
@@ -61,6 +64,10 @@ def _steps(context: Context) -> list[tuple[str, Step]]:
         ("folding constants", simplify),
         ("naming nodes", name_nodes),
         ("noting names", remember_names),
+        ("writing out fused operators", lambda model: Expander(model, context).apply(fused.RULES)),
+        ("writing out Attention", lambda model: Expander(model, context).apply(attention.RULES)),
+        ("writing Einsum as MatMul", lambda model: Expander(model, context).apply(einsum.RULES)),
+        ("storing tied weights once", tie_weights),
         ("normalising Gemm", normalise_gemms),
         ("normalising pools", normalise_pools),
         ("folding scales and shifts", fold_affine),

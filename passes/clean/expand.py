@@ -1,0 +1,119 @@
+"""Replacing single nodes with the plain operators that compute the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.arrays import Array, Shapes
+from onnxshrink.context import Context
+from onnxshrink.graph.edit import Editor, content, ints, is_op, name_of, operand, remove_unused
+from onnxshrink.graph.layers import layers_of
+from onnxshrink.graph.opset import opset
+
+from .structure import simplify
+
+#: A value for each output of the node, or None to leave the node as it is.
+Outputs: TypeAlias = Sequence[ir.Value | None] | None
+Rule: TypeAlias = Callable[["Expander", ir.Node], Outputs]
+
+
+class Expander:
+    """Applies rules to a model, and writes their operators ahead of the node that they replace."""
+
+    def __init__(self, model: ir.Model, context: Context) -> None:
+        self.opset = opset(model)
+        self._editor, self._context = Editor(model), context
+        self._made: dict[Hashable, ir.Value] = {}
+        self._node: ir.Node
+
+    def apply(self, rules: Mapping[tuple[str, str], Rule]) -> dict[str, str]:
+        """``rules`` go by domain and operator. Returns a line for each layer that is replaced."""
+        model = self._editor.model
+        nodes = [node for node in model.graph.all_nodes() if (node.domain, node.op_type) in rules]
+        changed = {}
+        for self._node in nodes:
+            node, holds_weight = self._node, bool(layers_of(self._node))
+            if self._replace(rules[node.domain, node.op_type](self, node)) and holds_weight:
+                changed[name_of(node)] = f"{node.op_type} written as plain operators"
+        remove_unused(model)  # With what a rule has written for a node that then stayed.
+        if any(node.graph is None for node in nodes):
+            simplify(model)
+        return changed
+
+    def _replace(self, outputs: Outputs) -> bool:
+        """A node stays if it has an output that is read and that the rule does not give."""
+        given = dict(zip(self._node.outputs, outputs or (), strict=False))
+        pairs = [(v, given.get(v)) for v in self._node.outputs if v.uses() or v.is_graph_output()]
+        if any(new is None for _, new in pairs):
+            return False
+        for old, new in pairs:
+            assert new is not None
+            self._editor.replace(old, new)
+        self._editor.remove(self._node)
+        return True
+
+    def op(
+        self, op_type: str, *inputs: ir.Value | Array | float | None, **attributes: Any
+    ) -> ir.Value:
+        """A new node's output. A Python float becomes a constant of the replaced node's type."""
+        operands = (
+            np.array(each, self.dtype.numpy()) if isinstance(each, int | float) else each
+            for each in inputs
+        )
+        return self._editor.op(self._node, op_type, *operands, **attributes)
+
+    def along(
+        self, op_type: str, x: ir.Value, axis: int, since: int, **attributes: Any
+    ) -> ir.Value:
+        """An operator whose axes are an input from the opset ``since`` on."""
+        if self.opset < since:
+            return self.op(op_type, x, axes=[axis], **attributes)
+        return self.op(op_type, x, ints(axis), **attributes)
+
+    def transposed(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
+        return x if list(perm) == sorted(perm) else self.op("Transpose", x, perm=list(perm))
+
+    def size(self, x: ir.Value, axis: int) -> ir.Value:
+        """The length of an axis, as a scalar."""
+        return self.op("Gather", self.op("Shape", x), np.array(axis, np.int64))
+
+    def range(self, end: ir.Value) -> ir.Value:
+        return self.op("Range", np.array(0, np.int64), end, np.array(1, np.int64))
+
+    def once(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
+        """What ``make`` has computed for this key in the present graph."""
+        if (key, self._node.graph) not in self._made:
+            self._made[key, self._node.graph] = make()
+        return self._made[key, self._node.graph]
+
+    def part(self, weight: ir.Value, key: str, cut: Callable[[Array], Array]) -> ir.Value:
+        """A constant cut from ``weight``, which goes by its names. All readers share it."""
+        if (weight, key) not in self._made:
+            array, hint = cut(content(weight)), f"{name_of(weight)}/{key}"
+            part = self._made[weight, key] = self._editor.constant(weight.graph, array, hint)
+            part.meta.update(weight.meta)
+        return self._made[weight, key]
+
+    @property
+    def dtype(self) -> ir.DataType:
+        """The type of the node's first input. Inference knows none behind a fused operator."""
+        value = self._node.inputs[0]
+        while value is not None and value.dtype is None and (node := value.producer()):
+            if is_op(node, "Cast"):
+                return ir.DataType(node.attributes.get_int("to", 0))
+            value = operand(node, 1 if is_op(node, "Where") else 0)
+        found = None if value is None else value.dtype
+        return found if found is not None and found.is_floating_point() else ir.DataType.FLOAT
+
+    def shape(self, value: ir.Value) -> Sequence[int | ir.SymbolicDim] | None:
+        """As one run shows it or, inside a subgraph, as it is annotated."""
+        return self._observed.get(name_of(value), None if value.shape is None else value.shape.dims)
+
+    @cached_property
+    def _observed(self) -> Shapes:
+        return self._context.shapes(self._editor.model)
