@@ -35,8 +35,9 @@ class Clean(Pass):
 
     Inlines functions, lifts and folds constants without growing the file, folds batch norm and
     constant scales into layers, normalises Gemm, sorts and names nodes, and drops dead code.
-    Where only a few positions of a tensor are read, it computes only those. Channels that
-    are provably constant or unread are dropped. A step that changes the outputs is undone.
+    Writes fused operators and Einsum as plain layers, and stores tied weights once. Where only a
+    few positions of a tensor are read, it computes only those. Channels that are provably
+    constant or unread are dropped. A step that changes the outputs is undone.
     """
 
     name = "clean"

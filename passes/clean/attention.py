@@ -30,11 +30,7 @@ def _attention(e: Expander, node: ir.Node) -> Outputs:
     heads, columns = node.attributes.get_int("num_heads", 1), content(weight).shape[1]
     sizes = node.attributes.get_ints("qkv_hidden_sizes", [columns // 3] * 3)
     query, key, value = (
-        e.op(
-            "Reshape",
-            _projected(e, node, part, slice(end - size, end)),
-            ints(0, 0, heads, size // heads),
-        )
+        _by_head(e, _projected(e, node, part, slice(end - size, end)), heads, size)
         for part, size, end in zip(_PARTS, sizes, accumulate(sizes), strict=True)
     )
     query, value = e.transposed(query, _HEADS_FIRST), e.transposed(value, _HEADS_FIRST)
@@ -43,10 +39,10 @@ def _attention(e: Expander, node: ir.Node) -> Outputs:
     turned = e.transposed(key, _TOKENS_LAST) if past is None else e.transposed(keys, _SWAP)
     scale = node.attributes.get_float("scale", 0) or 1 / math.sqrt(sizes[0] // heads)
     scores = e.op("Mul", e.op("MatMul", query, turned), scale)
-    # All layers that share a mask see as many tokens. A cache holds more than the input.
     tokens = e.size(required(node, 0), 1) if past is None else e.size(keys, 2)
     fill = node.attributes.get_float("mask_filter_value", -10000.0)
     addends = [
+        # Layers that share a mask see as many tokens, and so share what it adds.
         mask and e.once((mask, fill), lambda: _padding(e, required(node, _MASK), tokens, fill)),
         _causal(e, node, tokens) if node.attributes.get_int("unidirectional", 0) else None,
         operand(node, _SCORE_BIAS),
@@ -77,6 +73,10 @@ def _projected(e: Expander, node: ir.Node, part: str, columns: slice) -> ir.Valu
     if (bias := operand(node, _BIAS)) is None:
         return product
     return e.op("Add", product, e.part(bias, part, lambda whole: whole[columns]))
+
+
+def _by_head(e: Expander, x: ir.Value, heads: int, width: int) -> ir.Value:
+    return e.op("Reshape", x, ints(0, 0, heads, width // heads))
 
 
 def _cached(e: Expander, past: ir.Value | None, index: int, new: ir.Value) -> ir.Value:

@@ -1,9 +1,9 @@
 """Writing an Einsum of two operands as a MatMul, as Keras's dense and attention layers need.
 
 With a stored weight, ``...k,kn->...n`` becomes a dense layer. ``k`` and ``n`` may each be several
-axes, and any axes may come in another order.
-Two computed operands become a batched MatMul if Transposes alone bring them into its form.
-Diagonals, sums over an axis of one operand, and weights with batch axes stay as they are.
+axes, and any axes may come in another order. Two computed operands become a batched MatMul if
+Transposes alone bring them into its form. Diagonals, sums over an axis of one operand, and weights
+with batch axes stay as they are.
 """
 
 from __future__ import annotations
@@ -24,10 +24,7 @@ _ELLIPSIS = "..."
 def _einsum(e: Expander, node: ir.Node) -> Outputs:
     if (labels := _labels(e, node)) is None:
         return None
-    operands, result = (
-        list(zip(map(required, (node, node), (0, 1)), labels, strict=False)),
-        labels[2],
-    )
+    operands, result = [(required(node, slot), labels[slot]) for slot in (0, 1)], labels[2]
     if any(len(set(each)) < len(each) for each in labels):
         return None
     if not set(labels[0]).symmetric_difference(labels[1]).issubset(result):
@@ -56,25 +53,22 @@ def _einsum(e: Expander, node: ir.Node) -> Outputs:
 
 def _labels(e: Expander, node: ir.Node) -> list[str] | None:
     """A label for each axis of the two operands and of the result. Digits stand for an ellipsis."""
-    given, arrow, result = (
-        node.attributes.get_string("equation", "").replace(" ", "").partition("->")
-    )
+    equation = node.attributes.get_string("equation", "").replace(" ", "")
+    given, arrow, result = equation.partition("->")
     if len(terms := given.split(",")) != 2:
         return None
     if not arrow:
         once = sorted(label for label in given if label.isalpha() and given.count(label) == 1)
         result = "".join([_ELLIPSIS, *once])
-    spans = []
+    spans = ["", ""]
     for slot, term in enumerate(terms):
-        if (shape := e.shape(required(node, slot)) if _ELLIPSIS in term else ()) is None:
-            return None
-        spans.append(
-            digits[: max(len(shape) - len(term) + len(_ELLIPSIS), 0) if shape else 0][::-1]
-        )
-    spans.append(max(spans, key=len))
-    return [
-        term.replace(_ELLIPSIS, span) for term, span in zip([*terms, result], spans, strict=True)
-    ]
+        if _ELLIPSIS in term:
+            if (shape := e.shape(required(node, slot))) is None:
+                return None
+            # Counted from the last axis, since that is how the operands broadcast.
+            spans[slot] = digits[: len(shape) - len(term.replace(_ELLIPSIS, ""))][::-1]
+    pairs = zip([*terms, result], [*spans, max(spans, key=len)], strict=True)
+    return [term.replace(_ELLIPSIS, span) for term, span in pairs]
 
 
 def _ordered(e: Expander, x: ir.Value, labels: Sequence[str], wanted: Sequence[str]) -> ir.Value:
@@ -91,18 +85,15 @@ def _dense(
 ) -> ir.Value | None:
     (x, left), (weight, right) = operands
     sizes = dict(zip(right, content(weight).shape, strict=True))
-    inputs, outputs = (math.prod(sizes[label] for label in each) for each in (summed, columns))
+    inputs = math.prod(sizes[label] for label in summed)
+    readings = {(reader.attributes.get_string("equation"), slot) for reader, slot in weight.uses()}
     if len(right) == 2:
         matrix = _ordered(e, weight, right, [*summed, *columns])
-    elif (
-        len({(each.node.attributes.get_string("equation"), each.idx) for each in weight.uses()}) > 1
-    ):
+    elif len(readings) > 1:
         return None  # Its other readers would need a second copy.
     else:
         perm = [right.index(label) for label in (*summed, *columns)]
-        matrix = e.part(
-            weight, "matrix", lambda whole: whole.transpose(perm).reshape(inputs, outputs)
-        )
+        matrix = e.part(weight, "matrix", lambda whole: whole.transpose(perm).reshape(inputs, -1))
     x, kept = _ordered(e, x, left, [*rows, *summed]), [0] * len(rows)
     if len(summed) > 1:
         x = e.op("Reshape", x, ints(*kept, inputs))
