@@ -103,10 +103,11 @@ def test_sparse_weights_are_read_and_stay_small(form):
 
 @pytest.mark.parametrize("passes", ["svd:rank=8,quant", "prune:keep=0.5"])
 def test_an_operator_of_another_domain_passes_through(passes):
-    model = stack(LAYERS.replace("Relu(a)", "com.microsoft.QuickGelu<alpha=1.5>(a)"))
+    whole = "k = Constant<value=int64 {1000}>() b = com.microsoft.Trilu<upper=0>(a, k)"
+    model = stack(LAYERS.replace("b = Relu(a)", whole))
     result = shrink(model, passes, FEEDS).model
-    (kept,) = (node for node in result.graph.node if node.op_type == "QuickGelu")
-    assert (kept.domain, kept.attribute[0].f) == ("com.microsoft", 1.5)
+    (kept,) = (node for node in result.graph.node if node.op_type == "Trilu")
+    assert (kept.domain, kept.attribute[0].name) == ("com.microsoft", "upper")
     assert result.ByteSize() < 0.8 * model.ByteSize()
 
 

@@ -75,11 +75,10 @@ def test_a_softmax_gains_no_reshapes_with_a_newer_opset(opset):
 @pytest.mark.parametrize("passes", PIPELINES)
 def test_an_operator_of_the_runtime(passes, optimized):
     def middle(b, x):
-        return b.op("QuickGelu", x, domain="com.microsoft")
+        return b.op("Trilu", x, domain="com.microsoft")
 
     model, feeds = net(8, middle)
-    model.opset_import.add(domain="com.microsoft", version=1)
-    assert op_types(optimized(model, feeds, passes))["QuickGelu"] == 1
+    assert op_types(optimized(model, feeds, passes))["Trilu"] == 1
 
 
 @pytest.mark.parametrize("passes", PIPELINES)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.errors import DataError, ModelError
-from onnxshrink.graph.defaults import OVERRIDABLE_IR
 
 LABELS = "labels"
 
@@ -38,9 +38,10 @@ class Input:
 
 def inputs_of(model: ir.Model, defaults: bool = False) -> list[Input]:
     """The inputs that a caller must feed and, with ``defaults``, those that a caller may."""
+    defaults &= model.ir_version > onnx.IR_VERSION_2017_11_3  # Until then, none could be fed.
     inputs = []
     for value in model.graph.inputs:
-        if value.is_initializer() and not (defaults and model.ir_version >= OVERRIDABLE_IR):
+        if value.is_initializer() and not defaults:
             continue
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"The input {value.name!r} is no tensor. Export it as tensors.")
