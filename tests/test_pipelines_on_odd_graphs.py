@@ -75,7 +75,7 @@ def test_a_softmax_gains_no_reshapes_with_a_newer_opset(opset):
 @pytest.mark.parametrize("passes", PIPELINES)
 def test_an_operator_of_the_runtime(passes, optimized):
     def middle(b, x):
-        return b.op("Trilu", x, domain="com.microsoft")
+        return b.fused("Trilu", x, b.const(1000, np.int64), upper=0)[0]  # It keeps all entries.
 
     model, feeds = net(8, middle)
     assert op_types(optimized(model, feeds, passes))["Trilu"] == 1
@@ -97,7 +97,6 @@ def test_an_operator_from_a_library(opset, passes, optimized, monkeypatch):
         return "positive"
 
     model, feeds = net(opset, middle)
-    model.opset_import.add(domain="ai.onnx.contrib", version=1)
     monkeypatch.setenv(CUSTOM_OPS, library)
     # Only this test's own sessions get the library by another way than the variable.
     own = SimpleNamespace(SessionOptions=Options, InferenceSession=ort.InferenceSession)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxshrink import numerals
 from onnxshrink.arrays import Array
 from onnxshrink.data.listing import file_or_member, files_in, lines_of, reading
 from onnxshrink.data.padding import Padding
@@ -59,7 +61,10 @@ class Text:
         if tokenizer is None:
             raise UsageError("Text needs the model's tokenizer.json. Give it with --tokenizer.")
         if max_tokens is not None and max_tokens not in range(1, _MOST_TOKENS + 1):
-            raise UsageError(f"{max_tokens!r} is not valid as --max-tokens. Give 1 to 2^20.")
+            raise UsageError(
+                f"{numerals.shown(max_tokens)} is not valid as --max-tokens. "
+                "Give an integer from 1 to 2^20."
+            )
         require("tokenizers", "text", "Reading text")
         self._lines = Path(lines) if isinstance(lines, str | os.PathLike) else lines
         self._tokenizer, self._max_tokens = file_or_member(tokenizer, "tokenizer.json"), max_tokens
@@ -110,7 +115,9 @@ class Text:
         if self._lines.suffix.lower() in TABLES:
             raise DataError(f"{self} {IS_A_TABLE}")
         files = files_in(self._lines, ".txt") if os.path.isdir(self._lines) else [self._lines]
-        return (line for file in files for line in lines_of(file))
+        # Editors differ in trailing blanks and in composing accents, and tokenizers see both.
+        lines = (line.rstrip() for file in files for line in lines_of(file))
+        return (unicodedata.normalize("NFC", line) for line in lines)
 
     def _encoded(self, tokenizer: Tokenizer) -> Iterator[Array]:
         """Each text's ids over its type ids."""

@@ -14,8 +14,7 @@ from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.graph.randomness import random_nodes
 from onnxshrink.graph.tensors import tensors
-from onnxshrink.metrics.base import as_array
-from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.session import RunError, Session, as_array
 
 #: The RMS error that float rounding may cause, as a share of an output's spread.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxshrink.arrays import Feed
+from onnxshrink.arrays import Array, Feed
 from onnxshrink.errors import ModelError, UsageError
 from onnxshrink.files import no_scratch_space
 from onnxshrink.graph.cost import INTEGER_KERNELS
@@ -102,6 +103,20 @@ class Session:
             return dict(zip(self._outputs, self.native.run(self._outputs, feed), strict=True))
         except Exception as error:
             raise RunError(str(error)) from error
+
+
+def as_array(output: Any) -> Array:
+    """A sequence is laid flat. One of maps, as from ZipMap, has a column for each sorted key."""
+    if isinstance(output, np.ndarray):
+        return output
+    if isinstance(output, dict):
+        return np.array([output[key] for key in sorted(output)])
+    if not output:
+        return np.zeros(0)
+    items = [as_array(item) for item in output]
+    if isinstance(output[0], dict) and len({item.shape for item in items}) == 1:
+        return np.stack(items)
+    return np.concatenate([item.ravel() for item in items])
 
 
 def load_given(model: ir.Model, label: str = "the model", *, as_written: bool = True) -> Session:

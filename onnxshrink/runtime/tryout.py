@@ -16,9 +16,8 @@ from onnxshrink.data.padding import Padding, mask_names, without_padding
 from onnxshrink.data.records import taken_apart
 from onnxshrink.data.samples import OnDemand, Samples
 from onnxshrink.errors import DataError
-from onnxshrink.metrics.base import as_array
 from onnxshrink.runtime.labels import with_labels
-from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.session import RunError, Session, as_array
 
 _SEARCHED = 256  # Samples in which a padded one is looked for.
 _TOLERANCE = 1e-2
