@@ -138,8 +138,7 @@ def small_cnn(seed):
     b = Builder(7)
     x = b.op("Relu", b.conv(b.feed("x", noise(seed, 16, 8, 8)), 16, 64))
     x = b.op("Relu", b.conv(x, 64, 64, strides=[2, 2]))
-    x = b.op("Relu", b.conv(x, 64, 32, strides=[2, 2]))
-    b.mlp(b.op("Flatten", x))
+    b.mlp(b.op("Flatten", b.conv(x, 64, 32, strides=[2, 2])))
     return b.finish(y=("N", 64))
 
 
