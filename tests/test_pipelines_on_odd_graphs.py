@@ -75,11 +75,10 @@ def test_a_softmax_gains_no_reshapes_with_a_newer_opset(opset):
 @pytest.mark.parametrize("passes", PIPELINES)
 def test_an_operator_of_the_runtime(passes, optimized):
     def middle(b, x):
-        return b.op("QuickGelu", x, domain="com.microsoft")
+        return b.fused("Trilu", x, b.const(1000, np.int64), upper=0)[0]  # It keeps all entries.
 
     model, feeds = net(8, middle)
-    model.opset_import.add(domain="com.microsoft", version=1)
-    assert op_types(optimized(model, feeds, passes))["QuickGelu"] == 1
+    assert op_types(optimized(model, feeds, passes))["Trilu"] == 1
 
 
 @pytest.mark.parametrize("passes", PIPELINES)
@@ -98,7 +97,6 @@ def test_an_operator_from_a_library(opset, passes, optimized, monkeypatch):
         return "positive"
 
     model, feeds = net(opset, middle)
-    model.opset_import.add(domain="ai.onnx.contrib", version=1)
     monkeypatch.setenv(CUSTOM_OPS, library)
     # Only this test's own sessions get the library by another way than the variable.
     own = SimpleNamespace(SessionOptions=Options, InferenceSession=ort.InferenceSession)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxshrink.arrays import Array, Feed
@@ -21,6 +22,8 @@ class Input:
     dtype: np.dtype[Any]
     #: A size, or the name of a free dimension, per axis. None if the model states no rank.
     dims: tuple[int | str, ...] | None
+    #: What the model takes if a feed leaves this input out. None if every feed must give it.
+    default: ir.TensorProtocol | None = field(default=None, compare=False)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         if self.dims is None:
@@ -33,23 +36,27 @@ class Input:
         return "any shape" if self.dims is None else f"[{', '.join(map(str, self.dims))}]"
 
 
-def inputs_of(model: ir.Model) -> list[Input]:
-    """The inputs that a caller must feed."""
+def inputs_of(model: ir.Model, defaults: bool = False) -> list[Input]:
+    """The inputs that a caller must feed and, with ``defaults``, those that a caller may."""
+    defaults &= model.ir_version > onnx.IR_VERSION_2017_11_3  # Until then, none could be fed.
     inputs = []
     for value in model.graph.inputs:
-        if value.is_initializer():
+        if value.is_initializer() and not defaults:
             continue
         if not isinstance(value.type, ir.TensorType):
             raise ModelError(f"The input {value.name!r} is no tensor. Export it as tensors.")
         dims = None if value.shape is None else tuple(map(_dimension, value.shape))
-        inputs.append(Input(value.name or "", value.type.dtype.numpy(), dims))
+        inputs.append(Input(value.name or "", value.type.dtype.numpy(), dims, value.const_value))
     return inputs
 
 
+def required_inputs(inputs: list[Input], given: Container[str] = ()) -> list[Input]:
+    """Those without a default, and those whose name is among the ``given``."""
+    return [spec for spec in inputs if spec.default is None or spec.name in given]
+
+
 def _dimension(dim: int | ir.SymbolicDim) -> int | str:
-    if isinstance(dim, int):
-        return dim if dim >= 0 else "?"
-    return dim.value or "?"
+    return dim if isinstance(dim, int) else dim.value or "?"
 
 
 def fixed_batch(inputs: list[Input]) -> int | None:
@@ -61,7 +68,8 @@ def quoted(inputs: list[Input]) -> str:
 
 
 def check_names(inputs: list[Input], names: Collection[str], source: str) -> None:
-    """Every input must be there. Other arrays are ignored."""
+    """Every input without a default must be there. Other arrays are ignored."""
+    inputs = required_inputs(inputs)
     if missing := [spec.name for spec in inputs if spec.name not in names]:
         raise DataError(
             f"{source} has no array named {', '.join(map(repr, missing))}; it has "
@@ -91,11 +99,8 @@ def _conform(spec: Input, array: Array, source: str) -> Array:
         )
     with np.errstate(over="ignore", invalid="ignore"):
         cast = np.array(array, spec.dtype, order="C")
-    if spec.dtype.kind != "f":
-        if array.dtype != spec.dtype and not np.array_equal(cast, array):
-            raise DataError(f"{where} has values that {spec.dtype} cannot hold. Check the data.")
-    elif not np.isfinite(cast).all() and not _is_additive_mask(cast):
-        raise DataError(f"{where} has NaN or infinite values. Remove or repair those samples.")
+    if array.dtype != spec.dtype and not _holds(cast, array):
+        raise DataError(f"{where} has values that {spec.dtype} cannot hold. Check the data.")
     return cast
 
 
@@ -109,5 +114,9 @@ def _means_the_same(spec: Input, array: Array) -> bool:
     return spec.dtype.kind == "f" and kind in "fb"
 
 
-def _is_additive_mask(array: Array) -> bool:
-    return bool(((array == 0) | np.isneginf(array)).all())
+def _holds(cast: Array, array: Array) -> bool:
+    """Floats may be rounded, but only a mask's lowest number may become an infinity."""
+    if cast.dtype.kind != "f":
+        return np.array_equal(cast, array)
+    is_mask = ((cast == 0) | np.isneginf(cast)).all()
+    return bool(is_mask) or np.array_equal(np.isinf(cast), np.isinf(array))

@@ -24,12 +24,12 @@ from onnxshrink.evaluation.evidence import Assessment, Score, score_of
 from onnxshrink.evaluation.flags import with_flags_set
 from onnxshrink.evaluation.joining import groups, joined_batch, joined_outputs
 from onnxshrink.evaluation.metrics.base import Metric
-from onnxshrink.evaluation.pairs import Broken, Pair, as_array, numbered, row_count
+from onnxshrink.evaluation.pairs import Broken, Pair, numbered, row_count
 from onnxshrink.evaluation.rollouts import Rollout, rollout
 from onnxshrink.evaluation.sizes import other_sizes
 from onnxshrink.evaluation.task import Task
 from onnxshrink.progress import Track
-from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.session import RunError, Session, as_array
 
 BUDGET = 0.05**2
 WORST = 1e4  # The estimated error of a probe that breaks the outputs altogether.

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Batch
+from onnxshrink.runtime.session import as_array
 
 
 class Broken(Exception):
@@ -79,17 +80,3 @@ def samples_first(output: Array, rows: int) -> Array:
     if output.ndim > 1 and rows > 1 and len(output) % rows == 0:  # Batch and tokens are merged.
         return output.reshape(rows, -1, *output.shape[1:])
     return output[None]
-
-
-def as_array(output: Any) -> Array:
-    """A sequence is laid flat. One of maps, as from ZipMap, has a column for each sorted key."""
-    if isinstance(output, np.ndarray):
-        return output
-    if isinstance(output, dict):
-        return np.array([output[key] for key in sorted(output)])
-    if not output:
-        return np.zeros(0)
-    items = [as_array(item) for item in output]
-    if isinstance(output[0], dict) and len({item.shape for item in items}) == 1:
-        return np.stack(items)
-    return np.concatenate([item.ravel() for item in items])

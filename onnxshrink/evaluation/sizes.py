@@ -20,9 +20,8 @@ from onnxshrink.data.spool import Spool
 from onnxshrink.data.text_input import role_of
 from onnxshrink.evaluation.conditions import OnDerivedInputs, Run
 from onnxshrink.evaluation.metrics.base import Metric
-from onnxshrink.evaluation.pairs import as_array
 from onnxshrink.evaluation.splits import spread
-from onnxshrink.runtime.session import RunError
+from onnxshrink.runtime.session import RunError, as_array
 
 #: For each input, its axes that change size together: one for a sequence, more for an image.
 Axes: TypeAlias = dict[str, tuple[int, ...]]

@@ -32,12 +32,11 @@ from onnxshrink.evaluation.metrics.error_guards import guards_of_values
 from onnxshrink.evaluation.metrics.next_token import Divergence, Perplexity
 from onnxshrink.evaluation.metrics.top1 import Top1
 from onnxshrink.evaluation.observation import Observation, Output
-from onnxshrink.evaluation.pairs import as_array
 from onnxshrink.evaluation.sizes import Axes, free_axes
 from onnxshrink.evaluation.splits import spread
 from onnxshrink.evaluation.state import Link, find_links
 from onnxshrink.graph.edit import name_of
-from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.runtime.session import RunError, Session, as_array
 
 _GLANCE_WORK, _GLANCE_LEAST, _GLANCE_MOST = 1.2e11, 16, 256  # Multiplies, and samples.
 #: Past the first of these numbers of output entries 8 samples show enough, and past the second 2.

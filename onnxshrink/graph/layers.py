@@ -29,6 +29,7 @@ from onnxshrink.graph.layout import Layout
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _BIAS_SLOT = 2  # Of Conv, ConvTranspose and Gemm alike.
+_BLOCKED = f"{CONTRIB}.nchwc"  # onnxruntime's operators on blocks of channels.
 
 
 class Kind(StrEnum):
@@ -179,7 +180,7 @@ def sift(
 def layers_of(node: ir.Node) -> list[Layer]:
     """The layers of one node: none, one, or two for a recurrent operator."""
     layers: list[Layer] = []
-    for slot in _weight_slots(node):
+    for slot in weight_slots(node):
         source = _stored_weight(operand(node, slot))
         if source is None:
             continue
@@ -193,7 +194,8 @@ def layers_of(node: ir.Node) -> list[Layer]:
     return layers
 
 
-def _weight_slots(node: ir.Node) -> tuple[int, ...]:
+def weight_slots(node: ir.Node) -> tuple[int, ...]:
+    """The inputs at which the node may read a weight."""
     if is_op(node, "MatMul", "Gemm", "Einsum"):
         return (0, 1) if len(node.inputs) > 1 else ()
     if is_op(node, "LSTM", "GRU", "RNN"):
@@ -203,7 +205,8 @@ def _weight_slots(node: ir.Node) -> tuple[int, ...]:
     if is_op(node, "Conv", "ConvTranspose"):
         return (1,)
     fused = ("Attention", "FusedConv", "FusedGemm", "FusedMatMul")
-    return (1,) if node.domain == CONTRIB and node.op_type in fused else ()
+    blocked = (node.domain, node.op_type) == (_BLOCKED, "Conv")
+    return (1,) if blocked or (node.domain == CONTRIB and node.op_type in fused) else ()
 
 
 def _stored_weight(value: ir.Value | None) -> tuple[ir.Value, list[int], ir.DataType] | None:

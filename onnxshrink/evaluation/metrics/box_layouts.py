@@ -13,7 +13,7 @@ from onnxshrink.arrays import Array
 from onnxshrink.data.labels import is_unit_range
 from onnxshrink.evaluation.endings import NMS
 from onnxshrink.evaluation.observation import Observation, Output
-from onnxshrink.evaluation.pairs import as_array
+from onnxshrink.runtime.session import as_array
 
 _BOX_NAMES = r"box|det"
 _LEAST_ANCHORS = 48  # Rows of an output whose values alone say that it holds candidates.
