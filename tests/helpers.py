@@ -61,6 +61,13 @@ def error(original, result, feeds):
     )
 
 
+def column_error(original, result, feeds):
+    """In per cent of each column's own spread: the worst of few columns, or the RMS of many."""
+    (before,), (after,) = run(original, feeds), run(result, feeds)
+    squares = 1e4 * np.square(before - after).mean(axis=0) / before.var(axis=0)
+    return np.sqrt(squares.max() if len(squares) <= 32 else squares.mean())
+
+
 def shrink(model, passes, data=None, **options):
     """``optimize`` with the gate off, for tests that judge the result themselves."""
     return onnxshrink.optimize(model, passes, data=data, **{"max_drop": "off", **options})

@@ -11,7 +11,7 @@ from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import io
 from onnxshrink.graph.layers import find_layers
 from tests.cases import CASES
-from tests.helpers import error, integer_kernels, interface, run, shrink
+from tests.helpers import column_error, error, integer_kernels, interface, run, shrink
 from tests.kinds import KINDS
 
 MODEL, FEEDS = CASES["gemm_alpha_beta"]()
@@ -49,7 +49,7 @@ def test_the_report_describes_the_saved_file(tmp_path):
     assert report["after"]["multiplies"] == 32 * (128 + 256 + 256 + 64)
     assert report["integer_layers"] == report["compute_layers"] == 4
     assert report["quality"]["samples"] == 50
-    assert report["quality"]["drop"] == pytest.approx(100 * error(MODEL, result.model, held), 1e-3)
+    assert report["quality"]["drop"] == pytest.approx(column_error(MODEL, result.model, held), 0.03)
 
 
 def test_samples_that_judge_are_not_fitted_on():

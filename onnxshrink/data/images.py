@@ -103,7 +103,7 @@ class Images:
             stackable=target.batch is None and target.uniform,
             classes=classes_of(self._folder, files, batch, self._classes),
             captions=lambda record, row, picture: self._caption(
-                files[record * batch + row], picture
+                files[record * batch + (row or 0)], picture
             ),
         )
 

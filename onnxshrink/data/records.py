@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.npz import Column
-from onnxshrink.data.samples import Batch, OnDemand, Samples
+from onnxshrink.data.samples import Batch, Caption, Captions, OnDemand, Samples
 from onnxshrink.data.signature import (
     LABELS,
     Input,
@@ -63,17 +65,24 @@ def from_feeds(feeds: Iterable[Named], inputs: list[Input]) -> Samples:
     """One record per feed. Where the model's batch is fixed, the feeds' rows are dealt anew."""
     records: Spool[Batch] = Spool()
     names: set[frozenset[str]] = set()
+    sources = []
     batches = ((_with_batch_axis(arrays, inputs), source) for arrays, source in feeds)
     for arrays, source in _regrouped(batches, inputs):
         records.append(_record(arrays, required_inputs(inputs, arrays), source))
         names.add(frozenset(arrays))
+        sources.append(os.path.basename(source))
     if len({LABELS in each for each in names}) > 1:
         raise DataError("Only some of the feeds have labels. Give labels for all or for none.")
-    samples = Samples(records, range(len(records)))
+    own = len(set(sources)) == len(sources) > 1  # Otherwise feeds were cut or joined.
+    samples = Samples(records, range(len(records)), captions=_named(sources) if own else None)
     if len(names) < 2:
         return samples
     fed = required_inputs(inputs, frozenset().union(*names))
     return _completed(samples, {s.name: s.default.numpy() for s in fed if s.default is not None})
+
+
+def _named(sources: list[str]) -> Captions:
+    return lambda record, row, _: Caption(sources[record] + ("" if row is None else f", row {row}"))
 
 
 def _common_overrides(
@@ -94,7 +103,7 @@ def _common_overrides(
 def _completed(samples: Samples, arrays: Feed) -> Samples:
     """The samples, with these arrays in each feed that lacks them."""
     records = Spool(Batch(arrays | feed, labels) for feed, labels, _ in samples)
-    return Samples(records, range(len(records)))
+    return replace(samples, records=records)
 
 
 def taken_apart(samples: Samples) -> Samples | None:
@@ -102,8 +111,8 @@ def taken_apart(samples: Samples) -> Samples | None:
     if isinstance(samples.records, OnDemand):  # Made in the smallest feeds, and costly to read.
         return None
     singles: Spool[Batch] = Spool()
-    layouts = set()
-    for feed, labels, _ in samples:
+    layouts, origins = set(), list[tuple[int, int | None]]()
+    for record, (feed, labels, _) in zip(samples.indices, samples, strict=True):
         arrays = [*feed.values(), *([] if labels is None else [labels])]
         layouts.add(tuple(array.shape[1:] for array in arrays))
         counts = {array.shape[:1] for array in arrays}
@@ -112,7 +121,11 @@ def taken_apart(samples: Samples) -> Samples | None:
         for rows in (slice(row, row + 1) for row in range(len(arrays[0]))):
             part = {name: array[rows] for name, array in feed.items()}
             singles.append(Batch(part, None if labels is None else labels[rows]))
-    return Samples(singles, range(len(singles)), stackable=True)
+            origins.append((record, rows.start if len(arrays[0]) > 1 else None))
+    describe = replace(samples, records=singles).describe  # This lets the whole feeds go.
+    return Samples(
+        singles, range(len(singles)), True, captions=lambda n, _, x: describe(*origins[n], x)
+    )
 
 
 def too_few_for_a_batch(count: int, size: int) -> DataError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Caption(NamedTuple):
     name: str
     text: str = ""
     picture: str = ""  #: A JPEG in base 64.
+
+
+#: Takes the arguments of :meth:`Samples.describe`.
+Captions: TypeAlias = Callable[[int, int | None, bool], Caption]
 
 
 class Records(Protocol):
@@ -59,8 +63,7 @@ class Samples:
     #: The subfolders that images came from. They are no labels until the original confirms them.
     classes: Classes | None = None
     notes: tuple[str, ...] = ()  #: For the report.
-    #: Says what a row of a record is, with a thumbnail if asked. By default it has only its number.
-    captions: Callable[[int, int, bool], Caption] | None = None
+    captions: Captions | None = None  #: Without these, a sample has only its number.
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -72,7 +75,7 @@ class Samples:
     def describe(self, record: int, row: int | None, picture: bool = False) -> Caption:
         """``row`` is None for a record of one sample. Numbers count from 0, as in NumPy."""
         if self.captions is not None:
-            return self.captions(record, row or 0, picture)
+            return self.captions(record, row, picture)
         return Caption(f"sample {record}" if row is None else f"feed {record}, row {row}")
 
     def pick(self, places: Sequence[int] | Array) -> Samples:

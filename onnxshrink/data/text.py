@@ -110,7 +110,7 @@ class Text:
             indices,
             stackable=target.fixed(0) is None and length is not None,
             padding=Padding(mask, True) if mask and (length or batch > 1) else None,
-            captions=lambda record, row, _: captions[record * batch + row],
+            captions=lambda record, row, _: captions[record * batch + (row or 0)],
         )
 
     def _texts(self) -> Iterable[Any]:

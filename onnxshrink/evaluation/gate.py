@@ -104,17 +104,17 @@ class Gate:
         return self._references
 
     def _conditions(self, run: Run) -> Iterator[Condition]:
-        task, samples = self.task, self.samples
+        task, samples, derived = self.task, self.samples, self.task.for_derived_inputs()
         yield OnSamples("", task.metrics, samples)
         if task.links and (
             found := rollout(task.for_rollouts(), task.links, samples, self.work, run)
         ):
             yield found
         for axes in task.free:
-            yield from other_sizes(task.metrics, axes, samples, self.stated, self.work, run)
+            yield from other_sizes(derived, axes, samples, self.stated, self.work, run)
         if task.derives:
             states = [link.input for link in task.links]
-            yield from with_flags_set(task.metrics, samples, states, self.work)
+            yield from with_flags_set(derived, samples, states, self.work)
 
     def _reference(self, condition: Condition, run: Run) -> _Reference:
         names = {name for metric in condition.metrics for name in metric.outputs}

@@ -93,10 +93,13 @@ class Task:
     def _scores(self) -> set[str]:
         return {scores_name(x, part) for x in self.decisions for part in ("scores", "candidates")}
 
+    def for_derived_inputs(self) -> list[Metric]:
+        """Those inputs are no real text, on which perplexity could be counted."""
+        return [x.as_divergence() if isinstance(x, Perplexity) else x for x in self.metrics]
+
     def for_rollouts(self) -> list[Metric]:
         """A stream's scores are judged as values too, since users smooth and threshold them."""
-        metrics = [x.on_single_tokens() if isinstance(x, Perplexity) else x for x in self.metrics]
-        metrics = [metric for metric in metrics if not metric.inputs]  # Each has its own state.
+        metrics = [x for x in self.for_derived_inputs() if not x.inputs]  # Each has its own state.
         judged = {metric.output for metric in metrics if isinstance(metric, Error | Divergence)}
         scores = [x for x in metrics if isinstance(x, ClassScores) and x.output not in judged]
         values = (Error(x.output, x.reason, pooled=True, slack=_STREAM_SLACK) for x in scores)
@@ -121,13 +124,13 @@ def find_task(
     outputs = list(seen.outputs.values())
     if not isinstance(asked, type | Metric | None):
         names = tuple(name_of(value) for value in model.graph.outputs)
-        probes = tuple(_made_up(output) for output in outputs if output.is_float)
+        probes = tuple(_made_up(output, seen) for output in outputs if output.is_float)
         return Task((Custom(function=asked, names=names),), probes, decisions)
     given = [each for each in outputs if each.name in map(name_of, model.graph.outputs)]
     states = {link.output for link in links if link.certain}
     answers = [each for each in given if each.name not in states] or given
     if samples.synthetic:
-        metrics = [_made_up(each) for each in answers if each.ending.kind != NMS]
+        metrics = [_made_up(each, seen) for each in answers if each.ending.kind != NMS]
     else:
         metrics = recognized(answers, seen) if asked is None else requested(asked, answers, seen)
         metrics = _with_labels(metrics, seen)
@@ -193,12 +196,17 @@ def _is_decision(output: Output) -> bool:
     return output.flat.size > 1 and bool((output.flat == np.rint(output.flat)).all())
 
 
-def _made_up(output: Output) -> Metric:
-    """Made-up inputs hardly move class scores or wide outputs, so their columns are pooled."""
+def _made_up(output: Output, seen: Observation) -> Metric:
+    """Columns are pooled where noise cannot show their own spread.
+
+    It hardly moves class scores, wide outputs, or what is averaged over pixels or tokens.
+    """
     if not output.is_float:
         return Changes(output.name, _NO_DATA)
     scores = output.ending.kind == SOFTMAX or output.is_named(LOGITS)
-    return Error(output.name, _NO_DATA, pooled=scores or math.prod(output.shape[1:]) > NARROW)
+    table = all(x.ndim < 3 and x.dtype.kind == "f" for x in seen.batches[0].feed.values())
+    narrow = math.prod(output.shape[1:]) <= NARROW
+    return Error(output.name, _NO_DATA, pooled=scores or not (table and narrow))
 
 
 def _with_labels(metrics: list[Metric], seen: Observation) -> list[Metric]:
@@ -230,7 +238,7 @@ def _with_scores(
         if isinstance(own, Boxes):
             probes += [Error(each.name, pooled=True) for each in inner if own.output == name]
             continue
-        scores = list(map(_made_up, inner)) if synthetic else recognized(inner, seen)
+        scores = [_made_up(x, seen) for x in inner] if synthetic else recognized(inner, seen)
         place = len(metrics) if own is None else metrics.index(own)
         keeps = own is not None and seen.outputs[name].ending.kind != NMS
         count = [Changes(name, "it follows from its scores", True)] if keeps else []

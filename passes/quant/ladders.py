@@ -36,8 +36,11 @@ class Ladders:
         found = survey.context.sensitivities(survey.model, survey.context.layers(survey.model)[0])
         return {c.lead.name: sum(found[x.name] for x in c.readers) for c in survey.candidates}
 
-    def kernels(self) -> Ladder[Treatment]:
-        """All plans from float to the boldest, by damage against time and bytes saved."""
+    def kernels(self, integers: bool = False) -> Ladder[Treatment]:
+        """All plans from float to the boldest, by damage against time and bytes saved.
+
+        With ``integers`` they start from :meth:`Survey.stored`, and only the kernels vary.
+        """
         survey, shapes = self._survey, self._survey.shapes
         job = survey.context.job
         if not survey.sketches:  # Without data, only to rank the layers.
@@ -57,12 +60,12 @@ class Ladders:
             damage = self._noise(candidate.lead, mode) * self._sensitivity[candidate.lead.name]
             return Choice(treatment, -gain / total_time - saved / total_size, damage)
 
-        return Ladder(
-            {
-                c.lead.name: [choice(c, t) for t in survey.offered(c)[::-1]]
-                for c in survey.candidates
-            }
-        )
+        choices, stored = {}, survey.stored()
+        for candidate in survey.candidates:
+            offered, name = survey.offered(candidate)[::-1], candidate.lead.name
+            offered = offered[offered.index(stored[name]) :] if integers else offered
+            choices[name] = [choice(candidate, treatment) for treatment in offered]
+        return Ladder(choices)
 
     def _noise(self, layer: Layer, mode: Mode) -> float:
         """The relative squared error that a mode adds to a layer's output, at 8 bits."""

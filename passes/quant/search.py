@@ -61,14 +61,23 @@ class Quantizer:
         on_miss()
         if (blocks := self._in_blocks()) and context.used(survey.model, blocks.model) <= 1:
             return blocks
-        ladder = self._ladders.kernels()
+        # Probes misjudge some layers, which must not cost the others their integer storage.
+        floor = boldest if survey.stored() == survey.boldest() else self.build(survey.stored())
+        by_weights = context.used(survey.model, floor.model)
         # At a stated width, float kernels cannot make up for what the weights lose.
-        if survey.options.bits and context.used(survey.model, self.build(ladder.plan(0)).model) > 1:
+        if survey.options.bits and by_weights > 1:
             return boldest
+        ladder = self._ladders.kernels(integers=by_weights <= 1)
         guess = 0.7 * ladder.damages[-1] / min(used, 1e3)
         if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
             guess = min(guess, _FIRST_GUESS)
-        return context.search(survey.model, ladder, self.build, guess)
+        try:
+            return context.search(survey.model, ladder, self.build, guess)
+        except OutOfTime:
+            if by_weights > 1:
+                raise
+            floor.notes.append("The time limit ended the search for integer kernels.")
+            return floor
 
     def boldest(self, context: Context) -> Outcome:
         """Each layer on its fastest kernel, unless fixed ranges fail at other sizes or states."""

@@ -237,6 +237,13 @@ class Survey:
     def boldest(self) -> Plan[Treatment]:
         return {c.lead.name: self.offered(c)[0] for c in self.candidates}
 
+    def stored(self) -> Plan[Treatment]:
+        """The boldest plan without integer kernels."""
+        return {
+            c.lead.name: next(x for x in self.offered(c) if x.mode not in c.modes)
+            for c in self.candidates
+        }
+
     def following(self, wanted: Plan[Treatment]) -> Plan[Treatment]:
         """A plan from elsewhere. A kernel that is not open here gives way to the next."""
         plan, order = {}, list(Mode)

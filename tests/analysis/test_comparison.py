@@ -8,7 +8,7 @@ from PIL import Image
 import onnxshrink
 from onnxshrink.analysis import comparison
 from tests.cases import CASES
-from tests.helpers import error, run, shrink
+from tests.helpers import column_error, error, run, shrink
 from tests.kinds import KINDS
 from tests.recurrent_nets import recurrent
 from tests.stacks import LAYERS, parsed, samples, stack
@@ -81,11 +81,11 @@ def test_rescaled_channels_are_not_blamed_for_the_noise_of_the_next_layer():
 
 
 def test_the_figures_are_those_of_onnxruntime_on_all_samples():
-    first, second, data = stack(), stack(w2=noisy), samples(16)
+    first, second, data = stack(), stack(w2=noisy), samples(400)
     found = compare(first, second, data=data, metric="error", max_drop=1)
-    expected = 100 * error(first, second, data)
-    assert found.quality.drop == pytest.approx(expected) == found.layers[-1].error
-    assert (found.quality.samples, found.quality.passed) == (16, False)
+    assert found.quality.drop == pytest.approx(column_error(first, second, data), rel=0.03)
+    assert found.layers[-1].error == pytest.approx(100 * error(first, second, data), rel=0.2)
+    assert (found.quality.samples, found.quality.passed) == (400, False)
     assert (found.after.bytes, found.after.multiplies) == (second.ByteSize(), 5600)
     assert compare(first, second, tolerance=50).first_divergence is None
 

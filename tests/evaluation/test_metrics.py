@@ -189,7 +189,8 @@ def test_the_bound_allows_for_modesty_and_for_training_on_the_samples(rng, count
     push = growth * np.eye(10)[old.argmax(axis=1)] * np.diff(np.sort(old)[:, -2:]).clip(max=1)
     draws = np.arange(100 * count).reshape(-1, count)
     bounds = np.array([judge(Top1("y"), (old + push)[x], (new + push)[x]).bound for x in draws])
-    assert np.mean(bounds < truth) <= RISK and np.median(bounds) < 8 * truth
+    assert np.mean(bounds < truth) <= RISK + 0.04  # Two standard errors of this simulation.
+    assert np.median(bounds) < 8 * truth
 
 
 def test_scores_of_any_temperature_show_their_loss(rng):

@@ -146,6 +146,7 @@ class Error(Metric):
             if len(cut.starts) > NARROW and not self.pooled:
                 yield Evidence(samples, errors.sum(axis=1), counts.sum(axis=1))
                 guard = self._loosened(_WORST_COLUMN)
+            errors = errors if self.pooled else _steadied(errors, counts)
             means = errors.sum(axis=0) / counts.sum(axis=0).clip(1)
             for index in np.argsort(-means)[:_CANDIDATES]:
                 part = f"column {cut.order[cut.starts[index]]}" if len(cut.starts) > 1 else ""
@@ -223,13 +224,28 @@ def _own(axis: int, sums: Array, entries: Array | None) -> _Columns:
 
 
 def _shrunk(variances: Array, count: float) -> Array:
-    """Variances from few values, drawn together as far as chance explains their differences.
-
-    This is the James-Stein estimator on their logarithms. Without it, the worst column would be
-    the one whose spread happened to come out smallest.
-    """
+    """Variances from few values, drawn together as far as chance explains their differences."""
     logs = np.log(variances)
-    noise = float(special.polygamma(1, max(count - 1, 1) / 2))
-    pull = min(noise * (len(logs) - 3) / (len(logs) * logs.var() + 1e-300), 1)
+    pull = _pull(logs, float(special.polygamma(1, max(count - 1, 1) / 2)))
     found: Array = np.exp(logs + pull * (logs.mean() - logs))
     return found
+
+
+def _steadied(errors: Array, counts: Array) -> Array:
+    """Each sample's errors by column, drawn towards their mean in the same way."""
+    totals = errors.sum(axis=0)
+    if len(errors) < 2 or not (totals > 0).all():
+        return errors
+    noise = float(np.mean(len(errors) * errors.var(axis=0, ddof=1) / np.square(totals)))
+    pull = _pull(np.log(totals / counts.sum(axis=0)), noise)
+    mean = errors.sum(axis=1, keepdims=True) / counts.sum(axis=1, keepdims=True).clip(1)
+    found: Array = errors + pull * (mean * counts - errors)
+    return found
+
+
+def _pull(values: Array, noise: float) -> float:
+    """The James-Stein weight of the common mean, for values that each have this variance.
+
+    Without it, the worst column of a few samples would be the one that had the worst luck.
+    """
+    return float(np.clip(noise * (len(values) - 3) / (len(values) * values.var() + 1e-300), 0, 1))

@@ -87,8 +87,7 @@ class Perplexity(Divergence):
     def recognize(cls, output: Output, seen: Observation, asked: bool) -> Self | None:
         return super().recognize(output, seen, True) if asked and len(output.shape) == 3 else None
 
-    def on_single_tokens(self) -> Divergence:
-        """A step of generating shows no next token."""
+    def as_divergence(self) -> Divergence:
         return Divergence(self.output, self.reason, probabilities=self.probabilities)
 
     def extract(self, pair: Pair) -> Any:
