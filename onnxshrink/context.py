@@ -99,6 +99,7 @@ class Context:
 
     def shapes(self, model: ir.Model) -> Shapes:
         """The shape of each tensor for the sample at which latency is taken."""
+        self.job.keep_time()
         return observe_shapes(model, self.job.feed)
 
     def fit_samples(self, effort: float = 1.0) -> Samples | None:
@@ -109,6 +110,7 @@ class Context:
 
     def walk(self, model: ir.Model, reference: ir.Model | None, effort: float = 1.0) -> Walk | None:
         """Over the samples of :meth:`fit_samples`, if there are any."""
+        self.job.keep_time()
         samples = self.fit_samples(effort)
         return Walk(model, reference, samples, self.job.settings.seed) if samples else None
 
@@ -129,6 +131,7 @@ class Context:
         Each model is measured once, so it must not be changed afterwards.
         """
         if (score := self._scores.get(model)) is None:
+            self.job.keep_time()
             lowered = lower(model, self.job.settings.portable, packed=False)
             score = self.job.tune.measure(lowered, "Checking quality", risk_of_look(0))
             self._scores[model] = score

@@ -81,6 +81,11 @@ class Job:
         """The job for work that raises ``OutOfTime`` in its next long loop after this time."""
         return replace(self.tracked(until(self.track, lambda: deadline)), deadline=deadline)
 
+    def keep_time(self) -> None:
+        """Raise ``OutOfTime`` if a long loop would, ahead of a long step that has no loop."""
+        for _ in self.track([None], ""):
+            pass
+
     def tracked(self, track: Track) -> Job:
         return replace(self, track=track, tune=replace(self.tune, track=track))
 

@@ -14,6 +14,7 @@ from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.graph import cost
 from onnxshrink.graph.interface import restore_interface
 from onnxshrink.graph.io import tensor_bytes
+from onnxshrink.graph.layers import find_layers
 from onnxshrink.graph.lowering import lower
 from onnxshrink.job import Job
 from onnxshrink.progress import OutOfTime, is_past
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 #: Shares of the time that is left: for the passes after this one, and for its quick stand-in.
 _FOR_LATER, _FOR_STAND_IN = 0.35, 0.1
+_CLEANINGS = 2  # A stand-in takes about this many times as long as the first pass has.
 
 
 @dataclass
@@ -48,12 +50,15 @@ def apply(run: Run, step: Pass, context: Context, last: bool = True) -> Run:
     """One pass. If its time runs out, its quick stand-in takes its place."""
     logger.info("Running %s", step.spec())
     job, start = context.job, time.perf_counter()
-    if step.stage in (Stage.LOSSLESS, Stage.RECOVERY) or step.searches:  # They watch the time.
+    # Cleaning is part of loading, and the others end early enough by themselves.
+    if step.stage in (Stage.LOSSLESS, Stage.RECOVERY) or step.searches:
         outcome = step.run(run.model.clone(), context)
     else:
         end = _ahead_of(job.deadline, 0 if last else _FOR_LATER)
-        context.job = job.until(_ahead_of(end, _FOR_STAND_IN))
+        needed = _CLEANINGS * run.records[0].seconds if step.stand_ins() else 0
+        context.job = job.until(min(_ahead_of(end, _FOR_STAND_IN), end - needed))
         try:
+            context.job.keep_time()
             outcome = step.run(run.model.clone(), context)
         except OutOfTime:
             note = f"The time limit ended {step.name} before its first result."
@@ -83,16 +88,20 @@ def _stand_in(run: Run, step: Pass, level: int, job: Job, note: str) -> Outcome:
             break
         notes = [*outcome.notes, f"{note} In its place, {quick.spec()} ran without the samples."]
         return replace(outcome, notes=notes, steps=outcome.repeating(quick))
-    return Outcome(run.model.clone(), notes=[f"{note} It changed nothing."], steps=[])
+    why = "no time left" if is_past(job.deadline) else "nothing shown to be within the budget"
+    untouched = dict.fromkeys((layer.name for layer in find_layers(run.model)), why)
+    return Outcome(run.model, {}, untouched, [f"{note} It changed nothing."], steps=[])
 
 
 def _after(
     job: Job, run: Run, step: Pass, outcome: Outcome, seconds: float, probed: dict[str, float]
 ) -> Run:
-    lowered = (
-        outcome.model.clone() if outcome.finished else lower(outcome.model, job.settings.portable)
-    )
-    restore_interface(lowered, job.original)
+    if outcome.model is run.model:
+        lowered = run.lowered
+    else:
+        portable = job.settings.portable
+        lowered = outcome.model.clone() if outcome.finished else lower(outcome.model, portable)
+        restore_interface(lowered, job.original)
     multiplies = run.multiplies
     reshaped = (step.stage is Stage.STRUCTURE and outcome.changed) or outcome.steps
     if not run.records or step.stage is Stage.LOSSLESS or reshaped or outcome.finished:

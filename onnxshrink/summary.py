@@ -10,6 +10,7 @@ from onnxshrink.evaluation.evidence import Assessment, Change, Score
 from onnxshrink.graph import cost
 from onnxshrink.graph.io import file_size
 from onnxshrink.job import Job
+from onnxshrink.leftovers import leftovers
 from onnxshrink.report.record import ChangedSample, Check, Figures, PassRecord, Quality, Report
 from onnxshrink.runtime import session
 from onnxshrink.runtime.environment import environment
@@ -31,7 +32,7 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
         integer_layers=after.integer_kernels,
         input_shapes=timed_shapes(job),
         passes=[_in_units(record, headline) for record in run.records],
-        notes=[*job.judge.samples.notes, *verdict.notes],
+        notes=[*job.judge.samples.notes, *verdict.notes, *leftovers(job, run, original_size, slow)],
         settings=job.settings.model_dump(mode="json"),
         environment=environment(),
         seconds=time.perf_counter() - start,

@@ -87,7 +87,7 @@ def run_pipeline(
     notes = list(verdict.notes)
     if _slower(verdict) and not verdict.run.as_given:
         notes.append("The result is slower than the original on this machine.")
-    if trial.adapts and (unseen := job.unseen()):
+    if trial.adapts and not is_past(job.deadline) and (unseen := job.unseen()):
         notes.append(
             f"The samples hardly show {unseen}, so searches removed nothing by them and kept 8 "
             "bits. Add samples of those to go further, or state an amount."

@@ -13,7 +13,7 @@ LEVELS = [
     "analysis distillation",
     "api",
     "advice passes result summary",
-    "verdict",
+    "leftovers verdict",
     "manager recipes train",
     "report",
     "context pipeline",

@@ -8,12 +8,15 @@ the margins that a decision like it could have had, weighted by a kernel density
 The pessimistic figure allows for two things that no number of samples would show:
 
 - The original may be right more often than its probabilities say, as after label smoothing.
-- It may have been trained on the samples, which pushes their margins away from zero.
+- It may have been trained on the samples, which pushes their margins away from zero. A share of
+  the decisions is therefore taken to be harder, with the errors that harder decisions have.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import special
@@ -25,9 +28,16 @@ _LARGEST = 1e4  # Margins are cut here, so that a masked class is no infinity.
 _NODES = 12  # Of the integral over margins.
 #: Scores of an unknown temperature are scaled up until their median margin is at least this.
 _LEAST_MEDIAN = 1.5
-_SURER = 2.0  # The factor on the logits in the pessimistic figure.
+#: The pessimistic figure doubles the logits of a model whose mean confidence is below the first
+#: of these, and leaves them as they are above the second, where there is no modesty to allow for.
+_MODEST = (0.9, 0.98)
+_MOST_GROWTH = 10.0  # Of an error, from its own margin to the margin 0.
 #: The share of decisions whose margin, in the pessimistic figure, is uniform from 0 to their own.
 _HARDER = 0.15
+_LEAST_FOR_A_TREND = 8
+
+#: The distribution function of a decision's possible margins, from some margins and its own.
+_Density: TypeAlias = Callable[[Array, Array], Array]
 
 
 class Margins(NamedTuple):
@@ -84,44 +94,64 @@ def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> R
     quartiles = float(np.subtract(*np.percentile(margin, [75, 25])))
     spread = max(min(float(margin.std()), quartiles / 1.34), 0.25 * median)
     bandwidth = 0.9 * spread * len(margin) ** -0.2  # Silverman's rule.
-    share = _HARDER * np.broadcast_to(harder, margin.shape)
+    sureness = max(_LEAST_MEDIAN / median, 1)
+    confidence = np.mean(1 / (1 + np.exp(-sureness * before).sum(axis=1)))
+    surer = sureness * float(np.interp(confidence, _MODEST, (2, 1)))
+    harder, errors = np.broadcast_to(harder, margin.shape), found.after - before
 
-    def tried(errors: Array) -> Array:
-        return _integral(before, errors, bandwidth, max(_LEAST_MEDIAN / median, 1), share)
+    def kernel(edges: Array, own: Array) -> Array:
+        """Margins cannot be negative, so it is reflected at zero."""
+        return np.asarray(sum(special.ndtr((edges + side * own) / bandwidth) for side in (1, -1)))
 
-    errors = found.after - before
-    total = tried(errors)
-    if mirror:
-        small = errors.clip(-bandwidth, bandwidth)
-        total += (tried(-small) - tried(small)) / 2
-    return Risks(*total.clip(0))
+    def uniform(edges: Array, own: Array) -> Array:
+        return np.asarray(np.minimum(edges / np.maximum(own, bandwidth), 1))
+
+    def tried(errors: Array, density: _Density, rows: Array | slice) -> Array:
+        integral = partial(_integral, before[rows], density, bandwidth, (sureness, surer))
+        total, small = integral(errors[rows]), errors[rows].clip(-bandwidth, bandwidth)
+        return (total + (integral(-small) - integral(small)) / 2 if mirror else total).clip(0)
+
+    expected, pessimistic, changed = tried(errors, kernel, slice(None))
+    grown = errors * _growth(margin, errors[:, 0], harder)[:, None]
+    pessimistic[harder] += _HARDER * (tried(grown, uniform, harder)[1] - pessimistic[harder]).clip(
+        0
+    )
+    return Risks(expected, pessimistic, changed)
+
+
+def _growth(margin: Array, errors: Array, rows: Array) -> Array:
+    """By how much each error would be larger at the margin 0.
+
+    A transformer's logits saturate, so that the errors of sure answers are a tenth of those that
+    decide anything. The trend of the errors over the margins shows that.
+    """
+    rows = rows & (margin < _LARGEST) & (errors != 0)
+    if rows.sum() < _LEAST_FOR_A_TREND or not np.ptp(margin[rows]):
+        return np.ones(len(margin))
+    centred = margin[rows] - margin[rows].mean()
+    slope = centred @ np.log(np.abs(errors[rows])) / (centred @ centred)
+    return np.asarray(np.exp(np.clip(-slope * margin, 0, np.log(_MOST_GROWTH))))
 
 
 def _integral(
-    before: Array, errors: Array, bandwidth: float, sureness: float, harder: Array
+    before: Array, density: _Density, bandwidth: float, factors: tuple[float, float], errors: Array
 ) -> Array:
-    """The three rows of ``Risks``: each decision's loss, integrated over its possible margins."""
+    """Each decision's loss for two factors on the logits, and its chance to change.
+
+    All three are integrated over the margins that the decision could have had.
+    """
     gaps = before - before[:, :1]
     reach = (-errors - gaps).max(axis=1)  # The largest margin that the errors overturn.
     found = np.zeros((3, len(before)))
     at_risk = np.flatnonzero(reach > 0)
     for rows in np.array_split(at_risk, len(at_risk) // 8192 + 1):
         own = before[rows, :1]
-        top = np.minimum(reach[rows, None], own + 4 * bandwidth)
-        edges = top * np.linspace(0, 1, _NODES + 1)
-        # Margins cannot be negative, so the kernel is reflected at zero.
-        near = np.diff(sum(special.ndtr((edges + side * own) / bandwidth) for side in (1, -1)))
-        uniform = np.diff(np.minimum(edges / np.maximum(own, bandwidth), 1))
+        edges = np.minimum(reach[rows, None], own + 4 * bandwidth) * np.linspace(0, 1, _NODES + 1)
+        weights = np.diff(density(edges, own))
         leads = gaps[rows, None] + (edges[:, 1:, None] + edges[:, :-1, None]) / 2
-        winner = (gaps[rows] + errors[rows]).argmin(axis=1)
-
-        def lost(factor: float, leads: Array = leads, winner: Array = winner) -> Array:
+        winner = np.arange(len(rows)), slice(None), (gaps[rows] + errors[rows]).argmin(axis=1)
+        for place, factor in enumerate(factors):
             odds = np.exp(-factor * leads)
-            loss: Array = (1 - odds[np.arange(len(odds)), :, winner]) / (1 + odds.sum(axis=2))
-            return loss
-
-        mixed = near + harder[rows, None] * (uniform - near).clip(0)
-        found[0, rows] = (near * lost(sureness)).sum(axis=1)
-        found[1, rows] = (mixed * lost(_SURER * sureness)).sum(axis=1)
-        found[2, rows] = near.sum(axis=1)
+            found[place, rows] = (weights * (1 - odds[winner]) / (1 + odds.sum(axis=2))).sum(axis=1)
+        found[2, rows] = weights.sum(axis=1)
     return found

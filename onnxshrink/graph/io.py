@@ -160,13 +160,14 @@ def _pieces(model: ir.Model) -> list[wire.Piece]:
 
 def without_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """A proto that calls its large weights external, and their arrays."""
-    hollow, weights = model.clone(), {}
-    for name, value in hollow.graph.initializers.items():
-        tensor = value.const_value if is_constant(value) else None
-        if tensor and tensor.dtype in _NATIVE and tensor.nbytes >= paging.LARGE:
-            weights[name] = np.ascontiguousarray(tensor.numpy())
-            value.const_value = elsewhere(tensor, "memory")
-    return protos.serialize(hollow), weights
+    weights = {}
+    with tensors_restored(model):
+        for name, value in model.graph.initializers.items():
+            tensor = value.const_value if is_constant(value) else None
+            if tensor and tensor.dtype in _NATIVE and tensor.nbytes >= paging.LARGE:
+                weights[name] = np.ascontiguousarray(tensor.numpy())
+                value.const_value = elsewhere(tensor, "memory")
+        return protos.serialize(model), weights
 
 
 def save_model(model: ir.Model, path: Path) -> None:

@@ -56,6 +56,8 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
     plan = make_plan(recipe, job, samples, student, effort)
     if not plan.steps:
         return unchanged("no steps asked for", [])
+    if context.out_of_time():
+        return unchanged("no time left", ["The time limit left no time to train. Raise it."])
     if not student.graph.can_learn():
         return unchanged("no gradient", ["No float output depends on a weight that may train."])
     if plan.few:

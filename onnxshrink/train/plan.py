@@ -35,7 +35,7 @@ _LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller ste
 _NORMED_RATE, _MOST_NORMED_STEP = 0.06, 0.008
 _SMALLEST_BIAS = 0.02
 #: Of the time that is left, training takes this share; and at least this one of the whole limit.
-_TIME_SHARE, _LEAST_TIME = 0.8, 0.1
+_TIME_SHARE, _LEAST_SECONDS = 0.8, 1e-3
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effo
 
 def seconds_allowed(recipe: Recipe, job: Job) -> float:
     left = _TIME_SHARE * (job.deadline - time.monotonic())
-    return min(max(left, _LEAST_TIME * job.settings.time_limit), recipe.time or math.inf)
+    return min(max(left, _LEAST_SECONDS), recipe.time or math.inf)
 
 
 def peak_rates(recipe: Recipe, student: Student, damage: float) -> dict[nn.Parameter, float]:

@@ -27,6 +27,7 @@ from onnxshrink.graph.edit import (
     sole_reader,
 )
 from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.progress import Track
 from onnxshrink.solve.ranges import Sketch
 
 from .noise import NoiseModel, by_input_channel
@@ -79,11 +80,11 @@ class Equalizer:
         self._by_node = {layer.node: layer for layer in plain}
         self._by_output = {layer.output: layer for layer in plain}
 
-    def run(self, integer: list[Layer]) -> None:
+    def run(self, integer: list[Layer], track: Track) -> None:
         """Even out the inputs of the layers that will run on integers."""
         chosen = {x.node for x in integer if name_of(x.input) in self._sketches}
         done: set[ir.Value] = set()
-        for layer in integer:
+        for layer in track(integer, "Equalizing channels"):
             if layer.input in done or layer.node not in chosen or layer.node not in self._by_node:
                 continue
             stream = self._trace(layer)
@@ -133,7 +134,7 @@ class Equalizer:
         negligible = worth == _WORTH_A_NODE and before < _NEGLIGIBLE * len(readers)
         return scales if before > worth * after and not negligible else None
 
-    def _fold(self, stream: _Stream, integer: list[Layer]) -> None:
+    def _fold(self, stream: _Stream, integer: list[Layer], track: Track) -> None:
         scales = self._scales(stream, integer, _WORTH_FOLDING)
         if scales is None:
             return

@@ -181,7 +181,7 @@ class Survey:
             share = _FEEDBACK_SHARE if self.options.rounding == "feedback" else 1.0
             per_channel = self.options.granularity != "tensor"
             equalizer = Equalizer(self.model, free, self.sketches, self.shapes, share, per_channel)
-            equalizer.run(self._integer_layers())
+            equalizer.run(self._integer_layers(), self._job.track)
         for candidate in self.candidates:
             if candidate.gridded and Mode.STATIC in candidate.modes and self._overflows(candidate):
                 candidate.bar("its bias would not fit int32 on its grid", Mode.STATIC)
