@@ -128,7 +128,11 @@ def _run_original(session: Session, feed: Feed, synthetic: bool) -> dict[str, An
                 f"The model does not run on made-up inputs ({shapes}): {error} "
                 "Check or give the shapes with --input-shape, or use real samples with --data."
             ) from error
-        raise DataError(f"The model does not run on the data: {error} Check the data.") from error
+        raise _data_fault(error) from error
+
+
+def _data_fault(error: RunError) -> DataError:
+    return DataError(f"The model does not run on the data: {error} Check the data.")
 
 
 def prepare_job(
@@ -169,16 +173,18 @@ def prepare_job(
         )
     style = style or STYLES[0]
     shown = real or make_up(2, style=style)
-    run = partial(_run_original, session, synthetic=shown.synthetic)
-    run(feed := shown.first.feed)
-    shapes = observe_shapes(model, feed)
-    work = _work(model, shapes)
-    task = _with_limit(find_task(model, shown, asked, config, work, run), settings)
+    feed = first = shown.first.feed
+    _run_original(session, feed, shown.synthetic)
     if real and settings.input_shapes:
         feed = make_up(1, style=style, like=feed).first.feed
         _run_original(session, feed, synthetic=True)
-        shapes = observe_shapes(model, feed)
-    del run, session
+    del session  # Memory may not hold two.
+    shapes = observe_shapes(model, feed)
+    work = _work(model, shapes if feed is first else observe_shapes(model, first))
+    try:
+        task = _with_limit(find_task(model, shown, asked, config, work), settings)
+    except RunError as error:
+        raise _data_fault(error) from error
     if real is None:
         count = int(np.clip(_SYNTHETIC_WORK / work, _SYNTHETIC_LEAST, _SYNTHETIC_MOST))
         noise = make_up(2 * count, style=style)

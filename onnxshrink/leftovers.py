@@ -77,7 +77,7 @@ def _note(what: str, shares: Mapping[tuple[str, str], float]) -> Iterator[str]:
     places: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for (reason, place), share in sorted(shares.items(), key=lambda item: -item[1]):
         places[reason][place] = share
-    parts = []
+    parts: list[str] = []
     for reason, own in sorted(places.items(), key=lambda item: -sum(item[1].values()))[:_REASONS]:
         if (share := sum(own.values())) >= 0.01 or not parts:
             more = f" and {len(own) - _PLACES} more" if len(own) > _PLACES else ""

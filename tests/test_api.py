@@ -79,7 +79,7 @@ def test_a_result_that_measures_slower_goes_back_to_float_kernels(monkeypatch):
     monkeypatch.setattr(verdict, "latencies", latencies)
     monkeypatch.setattr(verdict, "_SLOWER_BY", 0)
     model, feeds = KINDS["residual_net"]()
-    result = onnxshrink.optimize(model, "quant", data=feeds)
+    result = onnxshrink.optimize(model, "quant", data=feeds, max_drop=12)
     assert integer_kernels(result.model) == 0
     assert result.model.ByteSize() < 0.3 * model.ByteSize()
 

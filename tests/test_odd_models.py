@@ -46,7 +46,7 @@ def chances(model):
 @pytest.mark.parametrize("passes", ["svd,quant:mode=static", "prune", "quant:bits=6"])
 @pytest.mark.parametrize("model", [like_scikit_learn(), like_scikit_learn(11, tuple("abcdefghij"))])
 def test_maps_pass_through_and_are_judged(model, passes):
-    result = shrink(model, passes, FEEDS, eval_data=FEEDS)
+    result = shrink(model, passes, FEEDS, eval_data=FEEDS, metric="error")
     onnx.checker.check_model(result.model, full_check=True)
     assert interface(result.model) == interface(model)
     before, after = chances(model), chances(result.model)

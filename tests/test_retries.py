@@ -19,9 +19,9 @@ def test_a_search_goes_ever_gentler_and_is_never_refused(monkeypatch):
 
 
 def test_the_first_redo_keeps_the_integer_kernels(monkeypatch):
-    bold = search("svd,quant").model
+    bold = search("svd,quant", max_drop=20).model
     refuse_the_first(monkeypatch)
-    gentler = search("svd,quant").model
+    gentler = search("svd,quant", max_drop=20).model
     assert bold.ByteSize() < gentler.ByteSize() < MODEL.ByteSize() / 3.5
     assert integer_kernels(gentler) >= 2
 

@@ -36,7 +36,7 @@ Out = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Where the result 
 DATA_HELP = "Samples: .npz, .npy, a folder of those or of images, text, or FILE.py:FUNC."
 Data = Annotated[Path | None, option(DATA_HELP)]
 EvalData = Annotated[Path | None, option("Samples to judge on, in place of a part of --data.")]
-Metric = Annotated[str, option("auto, a metric such as top1, cosine or error, or FILE.py:FUNC.", "NAME")]
+Metric = Annotated[str, option("auto, a metric such as top1, or FILE.py:FUNC.", "NAME")]
 MaxDrop = Annotated[str | None, option("The largest drop allowed, or off.", "X|off")]
 TimeLimit = Annotated[str, option("When searches and training stop.", "TIME")]
 ReportPath = Annotated[Path | None, option("Write a report: FILE.json or FILE.html.", "FILE")]

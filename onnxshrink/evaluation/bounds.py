@@ -12,7 +12,7 @@ from onnxshrink.arrays import Array
 
 #: The chance that a search's result is over budget, summed over all its looks at the test split.
 RISK = 0.05
-_NEXT_LOOK = 0.25  # Each look may take this share of the risk of the one before it.
+_FIRST_LOOK = 0.75  # Its share of the risk. Look k gets 1 / (k (k + 1)) of the rest.
 _PRIOR = 3  # Imagined samples that are off by the mean, which only a handful of real ones feel.
 
 
@@ -24,7 +24,7 @@ class Interval(NamedTuple):
 
 def risk_of_look(look: int) -> float:
     """The share of ``RISK`` for a look at the test split, counted from 0 (alpha spending)."""
-    return RISK * (1 - _NEXT_LOOK) * _NEXT_LOOK**look
+    return RISK * ((1 - _FIRST_LOOK) / (look * (look + 1)) if look else _FIRST_LOOK)
 
 
 def interval(losses: Array, weights: Array | None = None, risk: float = RISK) -> Interval:

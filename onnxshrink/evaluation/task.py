@@ -112,15 +112,22 @@ def find_task(
     asked: Asked,
     config: Mapping[str, Any],
     work: float,
-    run: Run,
 ) -> Task:
-    """``run`` runs the original, which takes about ``work`` multiplies for a sample."""
+    """The model takes about ``work`` multiplies for a sample."""
     if samples.synthetic and asked not in (None, Error):
         raise UsageError("That metric needs real samples. Give data, or use the metric error.")
     inputs = inputs_of(model)
+    run = Session(model, as_written=True).run
     links = find_links(inputs, samples, run)
     caches = {link.output for link in links if link.grows is not None}
-    seen, decisions = _observe(model, samples, config, work, run, caches)
+    endings = {name_of(x): ending_of(x) for x in model.graph.outputs}
+    endings = {name: x for name, x in endings.items() if name not in caches} or endings
+    count = (
+        2 if samples.synthetic else int(np.clip(_GLANCE_WORK / work, _GLANCE_LEAST, _GLANCE_MOST))
+    )
+    seen = _observe(Observation(model, [], [], endings, config, bool(caches)), samples, count, run)
+    del run  # Memory may not hold two sessions.
+    seen, decisions = _with_decisions(seen, samples, count)
     outputs = list(seen.outputs.values())
     if not isinstance(asked, type | Metric | None):
         names = tuple(name_of(value) for value in model.graph.outputs)
@@ -149,43 +156,34 @@ def _without(inputs: list[Any], links: tuple[Link, ...]) -> list[Any]:
     return [spec for spec in inputs if all(spec.name != link.input for link in links)]
 
 
-def _observe(
-    model: ir.Model,
-    samples: Samples,
-    config: Mapping[str, Any],
-    work: float,
-    run: Run,
-    caches: set[str],
-) -> tuple[Observation, tuple[str, ...]]:
-    """The original's outputs with the scores behind its decisions, and those decisions."""
-    count = int(np.clip(_GLANCE_WORK / work, _GLANCE_LEAST, _GLANCE_MOST))
-    some = spread(replace(samples, tokens=()), 2 if samples.synthetic else count)
+def _observe(blank: Observation, samples: Samples, count: int, run: Run) -> Observation:
+    """Fills in the runs on up to ``count`` samples."""
+    some = spread(replace(samples, tokens=()), count)
     some = some.pick(np.random.default_rng(0).permutation(len(some))).batched(len(some) // 16)
-    endings = {name_of(x): ending_of(x) for x in model.graph.outputs if name_of(x) not in caches}
-    endings = endings or {name_of(x): ending_of(x) for x in model.graph.outputs}
+    batches, runs, entries = list[Batch](), [], 0
+    for batch in some:
+        batches.append(batch)
+        runs.append({name: x for name, x in run(batch.feed).items() if name in blank.endings})
+        entries += sum(as_array(each).size for each in runs[-1].values())
+        done = len(runs) * some.batch_size
+        if any(entries > most and done >= least for most, least in _ENOUGH_ENTRIES):
+            break
+    return replace(blank, batches=batches, runs=runs)
 
-    def observe(run: Run) -> Observation:
-        batches: list[Batch] = []
-        runs, entries = [], 0
-        for batch in some:
-            batches.append(batch)
-            runs.append({name: x for name, x in run(batch.feed).items() if name in endings})
-            entries += sum(as_array(each).size for each in runs[-1].values())
-            done = len(runs) * some.batch_size
-            if any(entries > most and done >= least for most, least in _ENOUGH_ENTRIES):
-                break
-        return Observation(model, batches, runs, dict(endings), config, bool(caches))
 
-    seen = observe(run)
+def _with_decisions(
+    seen: Observation, samples: Samples, count: int
+) -> tuple[Observation, tuple[str, ...]]:
+    """The observation with the scores behind the model's decisions, and those decisions."""
     decisions = [name for name, output in seen.outputs.items() if _is_decision(output)]
-    wider, inner = with_scores(model, decisions)
+    wider, inner = with_scores(seen.model, decisions)
     if not inner:
         return seen, ()
-    endings |= inner
     try:
-        seen = observe(Session(wider, as_written=True).run)
+        run = Session(wider, as_written=True).run
     except RunError:  # Old opsets do not subtract every type that they compare.
         return seen, ()
+    seen = _observe(replace(seen, endings={**seen.endings, **inner}), samples, count, run)
     scored = (x for x in decisions if scores_name(x) in inner)
     return seen, tuple(name for name in scored if seen.outputs[scores_name(name)].is_float)
 

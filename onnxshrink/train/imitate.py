@@ -13,7 +13,7 @@ from onnxshrink.context import Context
 from onnxshrink.contract import Outcome
 from onnxshrink.data.samples import Samples
 from onnxshrink.evaluation.endings import with_scores, without_scores
-from onnxshrink.evaluation.evidence import Assessment
+from onnxshrink.evaluation.evidence import Assessment, Score
 from onnxshrink.evaluation.metrics.decisions import ClassScores
 from onnxshrink.job import Job
 from onnxshrink.ranks import rank_count
@@ -79,11 +79,18 @@ def imitate(model: ir.Model, context: Context, recipe: Recipe, effort: float) ->
 
 
 def _no_worse(new: Assessment, old: Assessment) -> bool:
-    """An estimate from a few changed answers may not overrule the loss by its noise alone."""
-    worst = old.worst(bounded=False)
-    estimated = worst.evidence is not None and worst.evidence.estimated
-    noise = worst.uncertainty if estimated else 0.0
-    return new.share(bounded=False) <= worst.scale.share(worst.drop + noise)
+    """By all metrics together, unless a check that was within its limit no longer is.
+
+    An estimate from a few changed answers may not overrule the loss by its noise alone.
+    """
+
+    def with_noise(score: Score) -> float:
+        estimated = score.evidence is not None and score.evidence.estimated
+        return score.scale.share(score.drop + (score.uncertainty if estimated else 0.0))
+
+    spoilt = old.passes(bounded=False) and not new.passes(bounded=False)
+    total = sum(score.share(bounded=False) for score in new.scores if not score.is_guard)
+    return total <= sum(with_noise(x) for x in old.scores if not x.is_guard) and not spoilt
 
 
 def _train(

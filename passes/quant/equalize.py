@@ -134,7 +134,7 @@ class Equalizer:
         negligible = worth == _WORTH_A_NODE and before < _NEGLIGIBLE * len(readers)
         return scales if before > worth * after and not negligible else None
 
-    def _fold(self, stream: _Stream, integer: list[Layer], track: Track) -> None:
+    def _fold(self, stream: _Stream, integer: list[Layer]) -> None:
         scales = self._scales(stream, integer, _WORTH_FOLDING)
         if scales is None:
             return

@@ -63,7 +63,7 @@ def test_the_bound_covers_the_mean_of_skewed_losses(rng, kind, count):
 
 
 def test_all_looks_together_keep_to_the_risk():
-    assert 0.99 * RISK < sum(map(risk_of_look, range(50))) <= RISK * (1 + 1e-12)
+    assert 0.99 * RISK < sum(map(risk_of_look, range(500))) <= RISK * (1 + 1e-12)
 
 
 def test_error_is_that_of_the_worst_column_against_its_own_spread(rng):

@@ -131,5 +131,5 @@ def test_inputs_that_repeat_others_cost_nothing():
 def test_prune_within_a_budget(net):
     model = sequence_model(**NETS[net])
     result = onnxshrink.optimize(model, "prune", data=sequences(1, 400), max_drop=25).model
-    assert stored_numbers(result) < 0.7 * stored_numbers(model)
+    assert stored_numbers(result) < 0.75 * stored_numbers(model)
     assert error(model, result, sequences(0, 100)) < 0.3

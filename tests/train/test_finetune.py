@@ -27,12 +27,12 @@ THIN = "svd:rank=4"
 @pytest.mark.parametrize(
     ("options", "metric", "softmax"),
     [
-        ("", "auto", False),
+        ("", "top1", False),
         ("", "auto", True),
         ("", "error", False),
         ("", "cosine", False),
-        (":augment=false:lr=0.003:weight-decay=0.01:batch=16:temperature=4", "auto", False),
-        (":blocks=0.3:features=1", "auto", False),
+        (":augment=false:lr=0.003:weight-decay=0.01:batch=16:temperature=4", "top1", False),
+        (":blocks=0.3:features=1", "top1", False),
     ],
 )
 def test_it_wins_quality_back_on_new_samples(options, metric, softmax):
@@ -142,7 +142,7 @@ def test_refusals_come_before_any_lossy_pass(monkeypatch):
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_mixed_precision_trains(monkeypatch, half):
     monkeypatch.setattr("onnxshrink.train.team.half_type", lambda device: half)
-    result = shrink(classifier(), f"{THIN},finetune:epochs=4", samples())
+    result = shrink(classifier(), f"{THIN},finetune:epochs=4", samples(), metric="top1")
     assert result.report.passes[-1].changed and "diverg" not in notes(result)
 
 
@@ -155,7 +155,9 @@ def test_cuda_is_refused_where_there_is_none():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @pytest.mark.parametrize("passes", [THIN, f"{THIN},quant:mode=static"])
 def test_cuda_trains(passes):
-    result = shrink(classifier(), f"{passes},finetune:epochs=10", samples(), device="cuda")
+    result = shrink(
+        classifier(), f"{passes},finetune:epochs=10", samples(), metric="top1", device="cuda"
+    )
     assert result.report.passes[-1].changed
 
 
@@ -199,5 +201,9 @@ def test_a_deep_model_with_layer_norms_learns_faster_and_keeps_its_table(monkeyp
 def test_rough_products_leave_torch_as_it_was(monkeypatch):
     monkeypatch.setattr("onnxshrink.train.plan._HEAVY_WORK", 0)
     before = torch.backends.mkldnn.matmul.fp32_precision
-    assert shrink(classifier(), f"{THIN},finetune:epochs=4", samples()).report.passes[-1].changed
+    assert (
+        shrink(classifier(), f"{THIN},finetune:epochs=4", samples(), metric="top1")
+        .report.passes[-1]
+        .changed
+    )
     assert torch.backends.mkldnn.matmul.fp32_precision == before

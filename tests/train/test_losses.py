@@ -9,6 +9,7 @@ pytest.importorskip("torch")
 import torch
 from torch.nn import functional
 
+from onnxshrink.evaluation.metrics.error import Error
 from onnxshrink.graph.edit import assign, content
 from onnxshrink.train import teacher
 from onnxshrink.train.augment import augmentable, augmented
@@ -47,8 +48,8 @@ def test_padded_positions_never_count(loss):
 def test_large_columns_do_not_drown_small_ones():
     sizes = torch.tensor([500.0, 500, 0.1, 0.1])
     old = noise(200, 4) * sizes
-    lesson = Lesson({}, {"y": old}, None, None)
-    loss = SquaredError.fit("y", [lesson], by_column=True)
+    lesson = Lesson({"x": old}, {"y": old}, None, None)
+    loss = SquaredError.fit(Error("y"), [lesson])
     box, score = (loss(old + sizes * (torch.arange(4) == i), old, lesson) for i in (0, 3))
     assert 0.5 < box / score < 2
 

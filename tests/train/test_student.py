@@ -83,7 +83,7 @@ def test_gradients_reach_the_weights_and_both_kinds_of_scale(working_model):
 def test_training_after_quant_helps_and_keeps_the_integer_kernels():
     model, passes = classifier(), "svd:rank=4,quant:mode=static"
     plain, tuned = (
-        shrink(model, each, samples(), eval_data=samples(seed=1))
+        shrink(model, each, samples(), eval_data=samples(seed=1), metric="top1")
         for each in (passes, f"{passes},finetune:epochs=8")
     )
     assert tuned.report.quality.drop < 0.9 * plain.report.quality.drop

@@ -11,7 +11,8 @@ from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED, is_unit_range, sums_to_one
 from onnxshrink.errors import DataError
 from onnxshrink.evaluation.endings import ARGMAX, SIGMOID, SOFTMAX, THRESHOLD
-from onnxshrink.evaluation.metrics.decisions import ClassScores, beats_chance
+from onnxshrink.evaluation.metrics.base import joined
+from onnxshrink.evaluation.metrics.decisions import ClassScores, Rows, beats_chance
 from onnxshrink.evaluation.observation import Observation, Output
 
 M = TypeVar("M", bound=ClassScores)
@@ -67,6 +68,8 @@ def over_classes(
     named = output.is_named(LOGITS)
     if named and head and seen.states(head) and problem != "multi_label_classification":
         return replace(metric, reason="config.json says so")
+    if named and seen.labelled and _labelled_rows(metric, seen) is not None:
+        return replace(metric, reason="it is named logits, and the labels are its classes")
     stands_out = _winner_stands_out(rows_of(metric, seen))
     if named and stands_out:
         return replace(metric, reason="it is named logits, and one class stands out")
@@ -116,19 +119,20 @@ def rows_of(metric: ClassScores, seen: Observation) -> Array:
 
 def with_labels(metric: M, seen: Observation) -> M:
     """Labels may be another output's, be left over from another task, or be values to regress."""
-    if not seen.labelled:
+    if not seen.labelled or (found := _labelled_rows(metric, seen)) is None:
         return metric
-    trial = replace(metric, labelled=True)
+    answers, labels = found
+    enough = len(labels) >= _LEAST_LABELS or len(np.unique(labels)) > 2
+    return replace(metric, labelled=True) if enough and beats_chance(answers, labels) else metric
+
+
+def _labelled_rows(metric: ClassScores, seen: Observation) -> tuple[Array, Array] | None:
+    """The original's answers and their labels, unless the labels are no classes of the output."""
     try:
-        parts = [trial.extract(pair) for pair in seen.pairs()]
+        rows = Rows(*joined([replace(metric, labelled=True).decisions(x) for x in seen.pairs()]))
     except DataError:
-        return metric
-    answers, labels = (
-        np.concatenate(x) for x in zip(*((p.old, p.label) for p in parts), strict=True)
-    )
-    known = labels != IGNORED
-    enough = known.sum() >= _LEAST_LABELS or len(np.unique(labels[known])) > 2
-    return trial if enough and beats_chance(answers[known], labels[known]) else metric
+        return None
+    return rows.old[rows.label != IGNORED], rows.label[rows.label != IGNORED]
 
 
 def _has_targets(output: Output, seen: Observation) -> bool:

@@ -56,7 +56,7 @@ class Ctc(ClassScores):
         return self  # Text needs every frame, so none are left out.
 
     def extract(self, pair: Pair) -> Any:
-        rows, labels = super().extract(pair), pair.batch.labels
+        rows, labels = self.decisions(pair), pair.batch.labels
         given = labels is not None and labels.ndim == 2 and labels.dtype.kind in "iu"
         texts = labels if labels is not None and given and not self.labelled else ()
         return rows, {pair.first + n: x[(x >= 0) & (x != self.blank)] for n, x in enumerate(texts)}

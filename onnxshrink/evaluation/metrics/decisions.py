@@ -214,6 +214,9 @@ class ClassScores(Metric):
         return class_labels(pair.batch.labels, shape).reshape(shape[:2])
 
     def extract(self, pair: Pair) -> Any:
+        return self.decisions(pair)
+
+    def decisions(self, pair: Pair) -> Rows:
         old, new = map(self.logits, pair.arrays(self.output))
         at = self.places(pair, old, new)
         return decide(old[at], new[at], pair.first + at[0], at[1], self.labels(pair, old.shape)[at])

@@ -93,7 +93,8 @@ class Error(Metric):
             add(entries, 0, each)
             add(sums, 0, _by_column(each, 0))
             for axis in {1, values.ndim - 1} if values.ndim > 1 else ():
-                if values.size and sums_to_one(values, axis):
+                tokens = axis == 1 and pair.real(values.shape).shape[1] > 1
+                if tokens or (values.size and sums_to_one(values, axis)):
                     sums[axis] = None
                 add(sums, axis, _by_column(each, axis))
         whole = sums.pop(0, None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from onnxshrink.arrays import Array
 from onnxshrink.data.labels import as_logits, is_unit_range
@@ -90,9 +90,10 @@ def _area(scores: Array, labels: Array) -> float:
     """The area under the ROC curve, or 0 unless the labels are ones and zeros, and have both."""
     if labels.dtype.kind not in "iubf" or set(np.unique(labels).tolist()) != {0, 1}:
         return 0.0
-    positive = labels == 1
-    wins = stats.rankdata(scores)[positive].sum() - positive.sum() * (positive.sum() + 1) / 2
-    return float(wins / positive.sum() / (~positive).sum())
+    negatives = np.sort(scores[labels == 0])
+    positives = scores[labels == 1]
+    below = negatives.searchsorted(positives), negatives.searchsorted(positives, "right")
+    return float(np.mean(below) / len(negatives))
 
 
 def area_lost(samples: Array, old: Array, new: Array) -> Evidence:

@@ -16,7 +16,7 @@ def faint_branch(b, source):
 def test_a_branch_with_an_excluded_layer_stays():
     b = Builder(0)
     x = b.input(64)
-    b.op("Add", x, faint_branch(b, x), out="y")
+    b.op("Neg", b.op("Add", x, faint_branch(b, x)), out="y")
     model, feeds = b.finish(y=("N", 64))
     free, held = (onnxshrink.optimize(model, "prune", data=feeds, exclude=e) for e in ((), "first"))
     assert "first" not in tensors(free.model)
