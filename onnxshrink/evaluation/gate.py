@@ -162,7 +162,9 @@ class Gate:
             scale = self.task.limited(score.scale)
             if condition.slack != 1:
                 scale = scale._replace(limit=round(scale.drop(condition.slack), 12))
-                score = replace(score, bound=score.drop, floor=score.drop, derived=True)
+                score = replace(score, derived=True)
+            if score.derived or self.samples.synthetic:  # They are no draw from those in service.
+                score = replace(score, bound=score.drop, floor=score.drop)
             scores[place] = replace(score, scale=scale, condition=condition.name)
         return scores
 

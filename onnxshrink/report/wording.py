@@ -72,7 +72,7 @@ def quality_line(quality: Quality, real: str = "held-out") -> str:
     limit = "no limit" if quality.limit is None else f"limit {quality.limit:g}"
     samples = "synthetic" if quality.synthetic else real
     amount = f"{kind} {quality.drop:.2f} ± {quality.uncertainty:.2f} {quality.unit}"
-    if quality.bound is not None:
+    if quality.bound is not None and not quality.synthetic:
         amount += f", at most {quality.bound:.2f}"
     if not math.isfinite(quality.drop):
         amount = "the outputs have other shapes, or are not finite"
@@ -83,7 +83,7 @@ def verdict_line(quality: Quality) -> str:
     """What the verdict goes by, and what more samples would gain. Empty without a budget."""
     if quality.limit is None or quality.bound is None:
         return ""
-    if not quality.bounded:
+    if quality.synthetic or not quality.bounded:
         return "The verdict goes by the estimates."
     line = "The verdict goes by the upper bounds, at 95% confidence"
     line += f" over {quality.looks} looks." if quality.looks > 1 else "."

@@ -1,0 +1,49 @@
+"""Every pass ends at the time limit. The clock is made up: each long loop's step takes a second."""
+
+import time
+
+import pytest
+
+import onnxshrink
+from tests.helpers import error
+from tests.passes.test_auto import DATA, MODEL, NEW
+
+
+def run_for(seconds, passes, monkeypatch, **options):
+    """The result, and the steps that began after the limit, by their labels."""
+    now, late = [0.0], []
+
+    def progress(items, label):
+        for item in items:
+            late.extend([label] if now[0] > seconds + 1 else [])
+            now[0] += 1
+            yield item
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    result = onnxshrink.optimize(
+        MODEL, passes, data=DATA, time_limit=seconds, progress=progress, **options
+    )
+    return result, set(late)
+
+
+@pytest.mark.parametrize("seconds", [5, 40, 120])
+@pytest.mark.parametrize(
+    "passes", ["quant", "svd,quant", "prune,quant", "auto:train=false", "svd:rank=96,quant:bits=8"]
+)
+def test_only_the_last_check_runs_late(monkeypatch, passes, seconds):
+    result, late = run_for(seconds, passes, monkeypatch, goal="size")
+    assert late <= {"Running the original", "Judging the result"}
+    assert error(MODEL, result.model, NEW) < 0.05
+
+
+@pytest.mark.parametrize("passes", ["inq:train=false", "binarize", "circulant:block=16"])
+def test_a_stated_pass_that_runs_out_of_time_says_so(monkeypatch, passes):
+    result, late = run_for(1, passes, monkeypatch, max_drop="off")
+    assert late <= {"Running the original", "Judging the result"}
+    assert "time limit" in result.report.passes[1].notes[-1]
+
+
+def test_quant_out_of_time_still_stores_integers(monkeypatch):
+    result, _ = run_for(40, "quant", monkeypatch)
+    assert "without the samples" in result.report.passes[1].notes[-1]
+    assert result.model.ByteSize() < MODEL.ByteSize() / 3.5
