@@ -68,7 +68,8 @@ class Context:
     #: What the pass has found out about its model, kept in case it is redone. See :meth:`once`.
     found: dict[str, Any] = field(default_factory=dict)
     _spent: float | None = None
-    _scores: WeakKeyDictionary[ir.Model, Assessment] = field(default_factory=WeakKeyDictionary)
+    #: Of the models that have been measured. Several contexts may share them.
+    scores: WeakKeyDictionary[ir.Model, Assessment] = field(default_factory=WeakKeyDictionary)
 
     def share(self, share: float) -> Context:
         """A context for a search of its own, that may use this share of the budget."""
@@ -130,11 +131,11 @@ class Context:
 
         Each model is measured once, so it must not be changed afterwards.
         """
-        if (score := self._scores.get(model)) is None:
+        if (score := self.scores.get(model)) is None:
             self.job.keep_time()
             lowered = lower(model, self.job.settings.portable, packed=False)
             score = self.job.tune.measure(lowered, "Checking quality", risk_of_look(0))
-            self._scores[model] = score
+            self.scores[model] = score
         return score
 
     def spent(self, model: ir.Model) -> float:

@@ -220,10 +220,6 @@ class Pass(BaseModel):
         stated = self.plan is not None or any(getattr(self, x) is not None for x in self.amounts)
         return self.searches or (bool(self.amounts) and not stated)
 
-    def need(self, model: ir.Model, context: Context) -> float:
-        """The share of the budget that earlier searches should leave for this pass."""
-        return 0.0
-
     def stand_ins(self) -> Sequence[Pass]:
         """Quick passes that fit nothing, from the boldest to the gentlest.
 

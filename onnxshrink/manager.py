@@ -40,6 +40,7 @@ class Run:
     #: Ever gentler results of the last pass. Each is made when it is asked for, and only once.
     fallbacks: Iterator[Run] = field(default_factory=lambda: iter(()))
     as_given: bool = False  #: Whether the model is the original.
+    hurried: bool = False  #: Whether time ran out in the last pass, before its first result.
 
     def gentler(self) -> Run | None:
         found = next(self.fallbacks, None)
@@ -49,23 +50,25 @@ class Run:
 def apply(run: Run, step: Pass, context: Context, last: bool = True) -> Run:
     """One pass. If its time runs out, its quick stand-in takes its place."""
     logger.info("Running %s", step.spec())
-    job, start = context.job, time.perf_counter()
+    job, start, hurried = context.job, time.perf_counter(), False
     # Cleaning is part of loading, and the others end early enough by themselves.
     if step.stage in (Stage.LOSSLESS, Stage.RECOVERY) or step.searches:
         outcome = step.run(run.model.clone(), context)
     else:
-        end = _ahead_of(job.deadline, 0 if last else _FOR_LATER)
+        end = ahead_of(job.deadline, 0 if last else _FOR_LATER)
         needed = _CLEANINGS * run.records[0].seconds if step.stand_ins() else 0
-        context.job = job.until(min(_ahead_of(end, _FOR_STAND_IN), end - needed))
+        context.job = job.until(min(ahead_of(end, _FOR_STAND_IN), end - needed))
         try:
             context.job.keep_time()
             outcome = step.run(run.model.clone(), context)
         except OutOfTime:
+            hurried = True
             note = f"The time limit ended {step.name} before its first result."
             outcome = _stand_in(run, step, 0, job.until(end), note + " Raise --time-limit.")
         finally:
             context.job = job
-    return _after(job, run, step, outcome, time.perf_counter() - start, context.probed)
+    after = _after(job, run, step, outcome, time.perf_counter() - start, context.probed)
+    return replace(after, hurried=hurried)
 
 
 def apply_stand_in(run: Run, step: Pass, level: int, job: Job) -> Run:
@@ -76,7 +79,8 @@ def apply_stand_in(run: Run, step: Pass, level: int, job: Job) -> Run:
     return _after(job, run, step, outcome, time.perf_counter() - start, {})
 
 
-def _ahead_of(deadline: float, share: float) -> float:
+def ahead_of(deadline: float, share: float) -> float:
+    """The time at which this share of what is now left still is."""
     return deadline - share * max(deadline - time.monotonic(), 0)
 
 

@@ -1,20 +1,23 @@
 """Taking a pipeline's result to the test split, and going gentler for as long as it is refused.
 
 The candidates come in an order that the test split has no say in: a pass's own fallbacks, the
-searches redone with less of the budget, stand-ins that fit nothing, and last no search at all.
+searches redone with less of the budget, the same without thinning, stand-ins that fit nothing, and
+last no search at all.
 Each look takes its share of the risk, so that all of them together keep to it.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Container, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, WeakSet
 
 import onnx_ir as ir
 
@@ -26,7 +29,7 @@ from onnxshrink.evaluation.evidence import Assessment
 from onnxshrink.graph.layers import find_layers
 from onnxshrink.interrupts import first_interrupt_ignored
 from onnxshrink.job import Job
-from onnxshrink.manager import Run, apply, apply_stand_in
+from onnxshrink.manager import Run, ahead_of, apply, apply_stand_in
 from onnxshrink.progress import OutOfTime, is_past
 from onnxshrink.ranks import agreed
 from onnxshrink.runtime.timing import latencies
@@ -36,6 +39,9 @@ _AIM = 0.9
 _CUTS = (0.55, 0.3, 0.1)  # Each redo aims at this share of what the last result used.
 _RESERVE = 0.1  # The least share of the aim that is kept for each later lossy pass.
 _LEAST = 0.05  # The share of the aim that a pass gets however much the later ones need.
+_PLAIN_TIME = 0.4  # The share of the time that the last pass may take on its own.
+_LAST_TIME = 0.05  # The share of the time limit that a redo leaves for the stand-ins.
+_REDO_TIME = 0.7  # A redo takes about this share of the time of the try before it.
 #: A result is slower than the original beyond doubt past this ratio and this many seconds.
 _SLOWER, _SLOWER_BY = 1.1, 20e-6
 
@@ -95,12 +101,28 @@ def run_pipeline(
     return replace(verdict, notes=tuple(notes))
 
 
+@dataclass(frozen=True)
+class _Try:
+    """One way to run the passes."""
+
+    job: Job
+    aim: float  #: The share of the budget that they may use together.
+    keep_kernels: bool
+    need: float = 0.0  #: The share that the last pass has been seen to need.
+    skipped: Container[int] = ()  #: The places of the passes that are left out.
+
+
+#: The state after all passes, and that before the first which the budget steered.
+_Made: TypeAlias = tuple[Run, Run | None]
+
+
 class _Trial:
     """Makes the candidates of one pipeline, and counts the looks at the test split."""
 
     def __init__(self, job: Job, cleaned: Run, passes: list[Pass], ending: ExitStack) -> None:
         self._job, self._cleaned, self._passes, self._ending = job, cleaned, passes, ending
         self._looks = 0
+        self._scores: WeakKeyDictionary[ir.Model, Assessment] = WeakKeyDictionary()
         self._found: WeakKeyDictionary[ir.Model, defaultdict[int, dict[str, Any]]]
         self._found = WeakKeyDictionary()
         recovery = [at for at, step in enumerate(passes) if step.stage is Stage.RECOVERY]
@@ -142,49 +164,83 @@ class _Trial:
         return verdict
 
     def candidates(self, keep_kernels: bool) -> Iterator[tuple[Run, bool]]:
-        job, start, aim = self._job, self._cleaned, _AIM
-        needs = self._needs()
-        for cut in (*_CUTS, None):
-            run, restart = self._through(start, aim, needs, keep_kernels)
-            if self._passes[-1].searches:  # Once and for all: Ctrl-C only ends that.
-                self._ending.enter_context(first_interrupt_ignored())
-            gentler: Run | None = run
-            while gentler is not None:
-                yield gentler, self._bounded
-                run, gentler = gentler, gentler.gentler()
-            if restart is None or cut is None or is_past(job.deadline):
-                break
-            used = Context(job, None).score(run.model).share(self._bounded)
-            if used > 1:  # The searches saw this coming, and could do no better.
-                break
-            # One redo leaves the later passes what they need, and takes the rest from the first.
-            start, used, need = restart, min(aim, used), sum(needs.values()) / (1 - _LEAST)
-            aim = max(cut * used, need) if need < 0.9 * used else cut * used
-        if self._bounded and not self._passes[-1].searches:
+        """From the boldest to the gentlest. Each is made when the one before has been refused."""
+        job, passes = self._job, self._passes
+        thinning = [at for at in self.adapts if passes[at].stage is Stage.STRUCTURE]
+        # No use of the budget gains as much as integers do, so what they need is found first.
+        last = passes[-1].stage is Stage.GRID and len(passes) - 1 in self.adapts
+        alone = self._bounded and thinning and last and not passes[-1].searches
+        plain, need = None, 0.0
+        if alone and job.fit is not None:
+            settings = job.settings.model_copy(update={"goal": "speed"})
+            share = replace(
+                job, settings=settings, deadline=ahead_of(job.deadline, 1 - _PLAIN_TIME)
+            )
+            plain = self._through(self._cleaned, _Try(share, _AIM, keep_kernels, skipped=thinning))
+            need = min(self._used(plain[0]), _AIM)
+        tries = self._ever_gentler(_Try(job, _AIM, keep_kernels, need), plain=plain)
+        if plain is not None:
+            unthinned = _Try(job, _AIM, keep_kernels, skipped=thinning)
+            tries = itertools.chain(tries, self._ever_gentler(unthinned, plain))
+        offered = WeakSet[ir.Model]()  # A second look at one model would only spend the risk.
+        for run in (run for run in tries if run.model not in offered):
+            offered.add(run.model)
+            yield run, self._bounded
+        if self._bounded and not passes[-1].searches:
             yield from self._last_resorts()
 
-    def _needs(self) -> dict[int, float]:
-        """The shares of the budget that later passes need, where an earlier one could take it."""
-        job, needs = self._job, {}
-        for at in self.adapts[1:] if job.fit is not None else ():
-            with suppress(OutOfTime):
-                context = Context(job.until(job.deadline - 0.8 * job.settings.time_limit), _AIM)
-                needs[at] = self._passes[at].need(self._cleaned.model, context)
-        return needs
+    def _ever_gentler(
+        self, attempt: _Try, first: _Made | None = None, plain: _Made | None = None
+    ) -> Iterator[Run]:
+        """``first`` is the first result, if that is at hand. ``plain`` is the unthinned one."""
+        start = self._cleaned
+        for cut in (*_CUTS[: -1 if plain else None], None):
+            began = time.monotonic()
+            run, restart = first or self._through(start, attempt, plain)
+            if self._passes[-1].searches:  # Once and for all: Ctrl-C only ends that.
+                self._ending.enter_context(first_interrupt_ignored())
+            first, seconds = None, time.monotonic() - began
+            gentler: Run | None = run
+            while gentler is not None:
+                yield gentler
+                run, gentler = gentler, gentler.gentler()
+            if restart is None or cut is None or is_past(self._job.deadline - _REDO_TIME * seconds):
+                return
+            if (used := self._used(run)) > 1:  # The searches saw this coming, and did their best.
+                return
+            spare = max(min(attempt.aim, used) - attempt.need, 0)
+            end = self._job.deadline - _LAST_TIME * self._job.settings.time_limit
+            job, aim = replace(self._job, deadline=end), attempt.need + cut * spare
+            start, attempt = restart, replace(attempt, job=job, aim=aim)
 
-    def _through(
-        self, run: Run, aim: float, needs: dict[int, float], keep_kernels: bool
-    ) -> tuple[Run, Run | None]:
-        """The state after the remaining passes, and that before the first that used the budget."""
+    def _used(self, run: Run) -> float:
+        """The share of the budget on the validation split, or infinity with no time to tell."""
+        context = Context(self._job.until(self._job.deadline), None, scores=self._scores)
+        try:
+            return context.score(run.model).share(self._bounded)
+        except OutOfTime:
+            return math.inf
+
+    def _through(self, run: Run, attempt: _Try, plain: _Made | None = None) -> _Made:
         restart = None
         for at in range(len(run.records), len(self._passes)):
-            later = [each for each in self._lossy if each > at]
-            kept = sum(max(needs.get(each, 0), _RESERVE * aim) for each in later)
-            budget = max(aim - kept, _LEAST * aim) if at in self._budgeted else None
+            step, later = self._passes[at], sum(each > at for each in self._lossy)
+            if at in attempt.skipped:
+                run = apply_stand_in(run, step, 0, attempt.job)
+                continue
+            untouched = not any(record.changed for record in run.records[1:])
+            same = plain and not plain[0].hurried and attempt.job.settings.goal == "speed"
+            if plain and same and untouched and not later:
+                return replace(plain[0], records=[*run.records, *plain[0].records[at:]]), None
+            reserve = _RESERVE * attempt.aim
+            kept = max(attempt.need, reserve) + reserve * (later - 1) if later else 0
+            budget = max(attempt.aim - kept, _LEAST * attempt.aim) if at in self._budgeted else None
             found = self._found.setdefault(run.model, defaultdict(dict))[at]
-            context = Context(self._job, budget, keep_kernels, found=found)
-            last = not any(x.stage is not Stage.LOSSLESS for x in self._passes[at + 1 :])
-            before, run = run, apply(run, self._passes[at], context, last)
+            context = Context(
+                attempt.job, budget, attempt.keep_kernels, found=found, scores=self._scores
+            )
+            last = all(each.stage is Stage.LOSSLESS for each in self._passes[at + 1 :])
+            before, run = run, apply(run, step, context, last)
             restart = restart or (before if context.steered else None)
         return run, restart
 

@@ -28,9 +28,10 @@ _LARGEST = 1e4  # Margins are cut here, so that a masked class is no infinity.
 _NODES = 12  # Of the integral over margins.
 #: Scores of an unknown temperature are scaled up until their median margin is at least this.
 _LEAST_MEDIAN = 1.5
-#: The pessimistic figure doubles the logits of a model whose mean confidence is below the first
-#: of these, and leaves them as they are above the second, where there is no modesty to allow for.
-_MODEST = (0.9, 0.98)
+#: The factor on the logits in the pessimistic figure, by the model's mean confidence. An unsure
+#: model may be modest. One that is sure of every sample has learnt them by heart, and is
+#: overconfident on the harder ones.
+_CONFIDENCE, _FACTOR = (0.9, 0.98, 0.995), (2.0, 1.0, 0.5)
 _MOST_GROWTH = 10.0  # Of an error, from its own margin to the margin 0.
 #: The share of decisions whose margin, in the pessimistic figure, is uniform from 0 to their own.
 _HARDER = 0.15
@@ -96,7 +97,7 @@ def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> R
     bandwidth = 0.9 * spread * len(margin) ** -0.2  # Silverman's rule.
     sureness = max(_LEAST_MEDIAN / median, 1)
     confidence = np.mean(1 / (1 + np.exp(-sureness * before).sum(axis=1)))
-    surer = sureness * float(np.interp(confidence, _MODEST, (2, 1)))
+    surer = sureness * float(np.interp(confidence, _CONFIDENCE, _FACTOR))
     harder, errors = np.broadcast_to(harder, margin.shape), found.after - before
 
     def kernel(edges: Array, own: Array) -> Array:
@@ -112,6 +113,7 @@ def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> R
         return (total + (integral(-small) - integral(small)) / 2 if mirror else total).clip(0)
 
     expected, pessimistic, changed = tried(errors, kernel, slice(None))
+    pessimistic = np.maximum(pessimistic, expected)
     grown = errors * _growth(margin, errors[:, 0], harder)[:, None]
     pessimistic[harder] += _HARDER * (tried(grown, uniform, harder)[1] - pessimistic[harder]).clip(
         0

@@ -17,8 +17,6 @@ from onnxshrink.solve.ranges import RangeMethod
 from ..gridding import NOT_PACKED
 from .search import Quantizer, parsed
 
-_FEEDBACK_LEAVES = 0.7  # About the share of the loss of plain rounding that error feedback leaves.
-
 
 class Quant(Pass):
     """Store weights as integers, and run layers on integer kernels.
@@ -78,12 +76,6 @@ class Quant(Pass):
 
     def adapts(self) -> bool:
         return super().adapts() and self.mode == "auto"
-
-    def need(self, model: ir.Model, context: Context) -> float:
-        """What integer kernels cost the whole model. No other use of the budget gains as much."""
-        quick = self.model_copy(update={"rounding": "nearest"})
-        quantizer = Quantizer(quick, model.clone(), context, narrow=False)
-        return _FEEDBACK_LEAVES * context.spent(quantizer.boldest(context).model)
 
     def stand_ins(self) -> Sequence[Pass]:
         quick = self.model_copy(update={"rounding": "nearest"})

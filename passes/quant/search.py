@@ -53,7 +53,7 @@ class Quantizer:
         ``on_miss`` is called ahead of a search for the layers to back off, which may take long.
         """
         survey = self.survey
-        boldest = self.boldest(context)
+        boldest = self._boldest(context)
         if context.budget is None or survey.options.mode != "auto":
             return boldest
         if (used := context.used(survey.model, boldest.model)) <= 1:
@@ -79,7 +79,7 @@ class Quantizer:
             floor.notes.append("The time limit ended the search for integer kernels.")
             return floor
 
-    def boldest(self, context: Context) -> Outcome:
+    def _boldest(self, context: Context) -> Outcome:
         """Each layer on its fastest kernel, unless fixed ranges fail at other sizes or states."""
         survey = self.survey
         boldest = self.build(survey.boldest())
