@@ -10,13 +10,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import is_op
+from onnxshrink.graph.edit import is_constant, is_op
 from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import reads, subgraphs
 
 UNKNOWN_SCALE = "reads features of unknown scale, which no sample shows"
 #: Parts of the names of operators after which all features have a known scale.
 _NORMALISING = ("Normalization", "Softmax", "Sigmoid", "Tanh")
+_LINEAR = (
+    *("Add", "Sub", "Cast", "Concat", "Identity", "Flatten", "Reshape", "Slice", "Split"),
+    *("Squeeze", "Unsqueeze", "Transpose"),
+)
 _COLUMN_ERROR = 0.05  # The relative error that the weights of any one input may have.
 #: A large bias cancels large offsets of the inputs, which multiply the weights' errors. This is the
 #: error that they may cause, where outputs vary by about 1.
@@ -25,16 +29,21 @@ _GLANCE = 1 << 22  # Weights.
 
 
 def raw_readers(model: ir.Model) -> set[ir.Node]:
-    """The nodes that a float input reaches without passing a layer or a normalisation."""
+    """The layers that an input reaches without passing a normalisation or a hidden activation."""
     given = (x for x in model.graph.inputs if x.dtype is not None and not x.is_initializer())
     # Integers count too, where a Cast makes features of them and not indices.
     raw, readers = set(given), set()
+    projected: set[ir.Value] = set()  # As by a PCA, which leaves the scale as unknown as it was.
     for node in model.graph.all_nodes():
-        if raw.isdisjoint(reads(node)):
+        if raw.isdisjoint(reads(node)) and projected.isdisjoint(node.inputs):
             continue
         if layers := layers_of(node):
             if not is_op(node, "Gather", "GatherND"):
-                readers |= {layer.node for layer in layers if layer.input in raw}
+                readers |= {x.node for x in layers if x.input in raw or x.input in projected}
+                projected.update(node.outputs if is_op(node, "MatMul", "Gemm", "Conv") else ())
+        elif raw.isdisjoint(reads(node)):
+            scales = is_op(node, "Mul", "Div") and any(map(is_constant, node.inputs))
+            projected.update(node.outputs if scales or is_op(node, *_LINEAR) else ())
         elif not (is_op(node, "Shape", "Size") or any(x in node.op_type for x in _NORMALISING)):
             bodies = subgraphs(node)
             raw.update(value for graph in bodies for value in graph.inputs)

@@ -38,12 +38,14 @@ def as_logits(scores: Array, probabilities: bool) -> Array:
 
 def class_labels(labels: Array, shape: tuple[int, ...]) -> Array:
     """One class index per row of logits of this shape."""
-    if labels.shape == shape and shape[-1] > 1 and (np.count_nonzero(labels, -1) == 1).all():
+    wide = labels.shape[-1:] == shape[-1:] != (1,) and labels.size == np.prod(shape)
+    if wide and (np.count_nonzero(labels, -1) == 1).all():
         labels = labels.argmax(axis=-1)  # They were one-hot.
     if labels.dtype.kind not in "iubf" or labels.size * shape[-1] != np.prod(shape):
         raise DataError(
             f"The labels have the shape {list(labels.shape)} and the type {labels.dtype}, but the "
-            f"model gives class scores of the shape {list(shape)}. Give one class index for each."
+            f"model gives {np.prod(shape[:-1])} rows of {shape[-1]} class scores for them. Give "
+            "one class index for each."
         )
     indices = np.nan_to_num(labels.reshape(-1), nan=-1).astype(np.int64)
     valid = (indices == labels.reshape(-1)) & (indices >= 0) & (indices < shape[-1])

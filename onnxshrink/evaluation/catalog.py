@@ -84,6 +84,8 @@ def recognized(outputs: list[Output], seen: Observation) -> list[Metric]:
             taken = {name for each in found.values() for metric in each for name in metric.outputs}
             if output.name not in taken and (metric := _first(kinds, output, seen)):
                 found[output.name] = _with_stricter(metric, output, seen)
+                if isinstance(metric, Top1) and (tags := MultiLabel.suspected(output, seen)):
+                    found[output.name].append(tags)
     return [metric for output in outputs for metric in found.get(output.name, ())]
 
 

@@ -15,6 +15,7 @@ from onnxshrink.graph.edit import Editor, is_op, name_of, remove_unused, require
 from onnxshrink.graph.segment import ancestors, reads, subgraphs
 
 SOFTMAX, SIGMOID, ARGMAX, THRESHOLD, NMS = "Softmax", "Sigmoid", "ArgMax", "threshold", "NMS"
+TOP_ROWS = "top rows"  # The rows that TopK has picked from a tensor other than its scores.
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _DECIDERS = ("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Round", *_COMPARISONS)
 _SAME_KIND = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Flatten", "Reshape", "ReduceMean")
@@ -26,6 +27,11 @@ _ENDS = (*_LAYERS, "Shape", "Size")
 class Ending(NamedTuple):
     kind: str = ""
     axis: int = -1  #: Of the classes.
+
+    @property
+    def picks_rows(self) -> bool:
+        """Whether the least change of some scores swaps whole rows of the output."""
+        return self.kind in (NMS, TOP_ROWS)
 
 
 def ending_of(output: ir.Value) -> Ending:
@@ -42,8 +48,29 @@ def ending_of(output: ir.Value) -> Ending:
         return endings.pop() if len(endings) == 1 else Ending()
     if is_op(node, "Sigmoid"):
         return Ending(SIGMOID)
-    behind = _nodes_behind(output)
-    return Ending(NMS if any(is_op(each, "NonMaxSuppression") for each in behind) else "")
+    if any(is_op(each, "NonMaxSuppression") for each in _nodes_behind(output)):
+        return Ending(NMS)
+    return Ending("" if _top_rows(output) is None else TOP_ROWS)
+
+
+def _top_rows(output: ir.Value) -> tuple[ir.Node, ir.Node] | None:
+    """The first Gather of computed rows by the indices of a TopK, and that TopK."""
+
+    def top_k(value: ir.Value) -> ir.Node | None:
+        return next((node for node in _nodes_behind(value) if is_op(node, "TopK")), None)
+
+    for node in _nodes_behind(output):
+        if is_op(node, "Gather", "GatherElements", "GatherND") and (
+            top := top_k(required(node, 1))
+        ):
+            rows = required(node, 0)
+            if top_k(rows) is None and _follows_layers([rows]):
+                return node, top
+    return None
+
+
+def _follows_layers(values: Iterable[ir.Value]) -> bool:
+    return any(part in node.op_type for node in ancestors(values) for part in _LAYERS)
 
 
 def _nodes_behind(output: ir.Value) -> Iterator[ir.Node]:
@@ -88,12 +115,15 @@ def with_scores(model: ir.Model, decisions: Iterable[str]) -> tuple[ir.Model, di
     for output in [value for value in model.graph.outputs if name_of(value) in names]:
         if (node := _decider(output)) is None:
             continue
-        if not any(x in each.op_type for each in ancestors(reads(node)) for x in _LAYERS):
+        if not _follows_layers(reads(node)):
             continue
         name, first = name_of(output), required(node, 0)
         if is_op(node, "NonMaxSuppression"):
             expose(node, scores_name(name, "candidates"), Ending(), "Identity", first)
             expose(node, scores_name(name), Ending(), "Identity", required(node, 1))
+        elif picked := _top_rows(output):
+            for reader, part in zip(picked, ("candidates", "scores"), strict=True):
+                expose(reader, scores_name(name, part), Ending(), "Identity", required(reader, 0))
         elif is_op(node, *_COMPARISONS):
             sides = (first, required(node, 1))[:: 1 if "Greater" in node.op_type else -1]
             expose(node, scores_name(name), Ending(THRESHOLD), "Sub", *sides)

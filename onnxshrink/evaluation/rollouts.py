@@ -25,6 +25,7 @@ _JUDGED = 32  # Steps, evenly spread over the later half.
 _STACKED, _SINGLE, _LEAST_STREAMS = 16, 6, 2  # Streams that run as one batch, or one by one.
 _WORK = 1e11  # Multiplies for all streams, past which they get fewer and shorter.
 _PROMPT = 8  # Tokens that a decoder reads at once, ahead of those that it reads one by one.
+_TRIED = 3  # Steps that show whether a decoder runs at all.
 _NUDGE = 1e-4  # The relative change of the state by which the original's own stability is tried.
 _CHAOS = 0.3  # The relative change of the outputs at which a nudged original is no longer itself.
 _WARMED = 4096  # Calibration samples that get a state.
@@ -194,9 +195,31 @@ def _step(
             feed[name] = np.broadcast_to(positions, (*array.shape[:-1], end - start)).copy()
         elif role == "mask" and array.ndim == 2 and not name.startswith("encoder"):
             feed[name] = np.ones((len(array), past + end), array.dtype)
+        elif role == "mask" and array.ndim > 2 and not name.startswith("encoder"):
+            feed[name] = _causal_like(array, past + start, past + end)
         elif role == "switch" and start:
             feed[name] = np.ones_like(array)
     return feed
+
+
+def _causal_like(mask: Array, start: int, end: int) -> Array:
+    """A ``(..., queries, keys)`` mask for these positions, in the values that ``mask`` uses."""
+    open_ = mask[..., -1, -1].flat[0]
+    others = mask[mask != open_]
+    closed = (
+        others[0] if others.size else -1e4 if mask.dtype.kind == "f" and not open_ else not open_
+    )
+    causal = np.where(np.tri(end - start, end, start, dtype=bool), open_, closed)
+    return np.broadcast_to(causal, (*mask.shape[:-2], *causal.shape)).astype(mask.dtype, order="C")
+
+
+def reads_back(links: Sequence[Link], samples: Samples, run: Run) -> bool:
+    """Whether the original takes the steps that are made up for it, on its own KV cache."""
+    try:
+        streams = _decoding(links, replace(samples.head(1), tokens=()), 1.0, run)
+        return len(list(Rollout("", (), links, streams, _TRIED)._roll(run, 0))) == _TRIED
+    except RunError:
+        return False
 
 
 def with_states(samples: Samples, links: Sequence[Link], run: Run) -> Samples:

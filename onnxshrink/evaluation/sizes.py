@@ -41,21 +41,18 @@ def free_axes(inputs: Sequence[Input], samples: Samples) -> tuple[Axes, ...]:
     for spec in (each for each in inputs if each.name in feed):
         shape = feed[spec.name].shape
         dims = spec.dims or ("?",) * len(shape)
-        batched = (
-            samples.stackable or shape[:1] == (1,) or not isinstance(dims[0:1] and dims[0], str)
-        )
-        batched |= len(shape) != 2 or "batch" in str(dims[0]).lower() or dims[0] in ("N", "n", "B")
-        least = _CHANNELS + 1 if len(shape) > 3 or spec.dims is None else 1
-        free = [
-            x for x in range(batched, len(shape)) if isinstance(dims[x], str) and shape[x] >= least
-        ]
-        for axis in free:
-            twins = [shape[axis], *([] if dims[axis] == "?" else [dims[axis]])]
-            for twin in [
-                (spec.name, axis),
-                *twins,
-                *([(spec.name, free[0])] if len(shape) > 3 else []),
-            ]:
+        names = {axis: dim.lower() for axis, dim in enumerate(dims) if isinstance(dim, str)}
+        free = [axis for axis, name in names.items() if "batch" not in name]
+        # Axis 0 may be a length too, as in time-major sequences and sets of points.
+        free = [x for x in free if x or not (samples.stackable or shape[0] == 1)]
+        if len(shape) > 3 or spec.dims is None:
+            free = [x for x in free if shape[x] > _CHANNELS]
+        sides = [x for x in free if x and len(shape) > 3]
+        for axis in (x for x in free if shape[x]):
+            twins: list[object] = [(spec.name, axis), shape[axis]]
+            twins += [] if dims[axis] == "?" else [dims[axis]]
+            twins += [(spec.name, sides[0])] if axis in sides else []
+            for twin in twins:
                 sets.add(twin)
                 sets.merge(twin, (spec.name, axis))
     families = []

@@ -16,7 +16,7 @@ from onnxshrink.data.signature import Input
 _WHEN = r"past|present|key_values|new|next|prev(ious)?|old|init(ial)?|final|last|updated|cur(rent)?"
 _WHERE = r"in(put)?s?|out(put)?s?"
 _STATE = r"state|cache|hidden|memory|mems?\b|past|carry|^[hc](_?\d+|x)?$"
-_CHAINED, _SEARCHED = 3, 256  # Samples whose outputs are looked for, and among whose inputs.
+_CHAINED, _SEARCHED = 16, 256  # Samples whose outputs are looked for, and among whose inputs.
 
 
 class Link(NamedTuple):
@@ -55,14 +55,19 @@ def find_links(
         take(_chained(list(open_), samples, run))
     certain = len(links)
     take([link for link in open_ if re.search(_STATE, link.input.lower()) and len(feed) > 1])
-    # By shape alone, one input must be left to drive the model and one output to be its answer.
+    # By shape alone, one input must be left to drive the model. Without an output left to be its
+    # answer, it must look like a recurrent cell: filters of images and sound fit by shape too.
+    cells = {x.name for x in inputs if x.dims and len(x.dims) < 4 and _has_one_size(x)}
     for link in reversed([x for x in open_ if x.grows is None and feed[x.input].dtype.kind == "f"]):
-        spare = min(len(feed), len(outputs)) - len(links) > 1
-        if spare and _alike(feed[link.input], outputs[link.output]):
-            take(
-                [next(x for x in reversed(open_) if x.input == link.input)] if link in open_ else []
-            )
+        answers = len(outputs) - len(links) > 1 or link.input in cells
+        driven = len(feed) - len(links) > 1
+        if driven and answers and _alike(feed[link.input], outputs[link.output]):
+            take([link])
     return tuple(link._replace(certain=place < certain) for place, link in enumerate(links))
+
+
+def _has_one_size(spec: Input) -> bool:
+    return all(isinstance(dim, int) for dim in (spec.dims or ())[1:])
 
 
 def _fitting(spec: Input, given: Array, name: str, made: Array) -> Link | None:
@@ -79,7 +84,7 @@ def _fitting(spec: Input, given: Array, name: str, made: Array) -> Link | None:
 
 def _stem(name: str) -> str:
     """``past_key_values.0.key`` and ``present.0.key`` have one stem, as ``h0`` and ``hn`` do."""
-    name = re.sub(r"(?<=[a-z])N$|:0$", "", name).lower()
+    name = re.sub(r"(?<=[a-z])N$|:0$|_t([mp]?1)?$", "", name).lower()
     name = re.sub(rf"(?<![a-z])({_WHEN}|{_WHERE})(?![a-z])", "", name)
     return re.sub(r"^([hc])[0n]$", r"\1", re.sub(r"[^a-z\d]", "", name))
 
@@ -87,21 +92,25 @@ def _stem(name: str) -> str:
 def _chained(
     links: list[Link], samples: Samples, run: Callable[[Feed], dict[str, Any]]
 ) -> list[Link]:
-    """The links whose output for one sample is the input of a later one."""
+    """The links whose output for one sample is the input of another."""
     links = [link for link in links if samples.first.feed[link.input].dtype.kind == "f"]
-    made = [run(batch.feed) for batch in samples.head(_CHAINED)] if links else []
+    runs = (run(batch.feed) for batch in samples.head(_CHAINED if links else 0))
+    made = [{link.output: outputs[link.output] for link in links} for outputs in runs]
     found = []
     for place, (feed, _, _) in enumerate(samples.head(_SEARCHED if links else 0)):
         for link in links:
             given = feed[link.input]
-            earlier = (outputs[link.output] for outputs in made[:place])
-            if given.size and np.ptp(given) and any(_equal(given, each) for each in earlier):
+            others = (outputs[link.output] for n, outputs in enumerate(made) if n != place)
+            near = 1e-3 * np.ptp(given) if given.size else 0
+            if near and any(_equal(given, each, near) for each in others):
                 found.append(link)
     return found
 
 
-def _equal(given: Array, made: Array) -> bool:
-    return given.shape == made.shape and bool(np.abs(given - made).max() < 1e-3 * np.ptp(given))
+def _equal(given: Array, made: Array, near: float) -> bool:
+    if given.shape != made.shape or abs(given.flat[0] - made.flat[0]) >= near:
+        return False
+    return bool(np.abs(given - made).max() < near)
 
 
 def _alike(given: Array, made: Array) -> bool:

@@ -19,7 +19,7 @@ from onnxshrink.data.signature import inputs_of
 from onnxshrink.errors import UsageError
 from onnxshrink.evaluation.catalog import Asked, recognized, requested
 from onnxshrink.evaluation.conditions import Run
-from onnxshrink.evaluation.endings import NMS, SOFTMAX, ending_of, scores_name, with_scores
+from onnxshrink.evaluation.endings import SOFTMAX, ending_of, scores_name, with_scores
 from onnxshrink.evaluation.evidence import Scale
 from onnxshrink.evaluation.metrics.base import AS_ASKED, Metric
 from onnxshrink.evaluation.metrics.boxes import Boxes
@@ -32,6 +32,7 @@ from onnxshrink.evaluation.metrics.error_guards import guards_of_values
 from onnxshrink.evaluation.metrics.next_token import Divergence, Perplexity
 from onnxshrink.evaluation.metrics.top1 import Top1
 from onnxshrink.evaluation.observation import Observation, Output
+from onnxshrink.evaluation.rollouts import reads_back
 from onnxshrink.evaluation.sizes import Axes, free_axes
 from onnxshrink.evaluation.splits import spread
 from onnxshrink.evaluation.state import Link, find_links
@@ -121,7 +122,8 @@ def find_task(
     links = find_links(inputs, samples, run)
     caches = {link.output for link in links if link.grows is not None}
     endings = {name_of(x): ending_of(x) for x in model.graph.outputs}
-    endings = {name: x for name, x in endings.items() if name not in caches} or endings
+    if caches and reads_back(links, samples, run):  # Otherwise they are judged as values.
+        endings = {name: x for name, x in endings.items() if name not in caches} or endings
     count = (
         2 if samples.synthetic else int(np.clip(_GLANCE_WORK / work, _GLANCE_LEAST, _GLANCE_MOST))
     )
@@ -137,7 +139,7 @@ def find_task(
     states = {link.output for link in links if link.certain}
     answers = [each for each in given if each.name not in states] or given
     if samples.synthetic:
-        metrics = [_made_up(each, seen) for each in answers if each.ending.kind != NMS]
+        metrics = [_made_up(each, seen) for each in answers if not each.ending.picks_rows]
     else:
         metrics = recognized(answers, seen) if asked is None else requested(asked, answers, seen)
         metrics = _with_labels(metrics, seen)
@@ -189,7 +191,7 @@ def _with_decisions(
 
 
 def _is_decision(output: Output) -> bool:
-    if not output.is_float or output.ending.kind == NMS:
+    if not output.is_float or output.ending.picks_rows:
         return True
     return output.flat.size > 1 and bool((output.flat == np.rint(output.flat)).all())
 
@@ -238,7 +240,7 @@ def _with_scores(
             continue
         scores = [_made_up(x, seen) for x in inner] if synthetic else recognized(inner, seen)
         place = len(metrics) if own is None else metrics.index(own)
-        keeps = own is not None and seen.outputs[name].ending.kind != NMS
+        keeps = own is not None and not seen.outputs[name].ending.picks_rows
         count = [Changes(name, "it follows from its scores", True)] if keeps else []
         metrics[place : place + 1] = [*scores, *count]
     for metric in metrics:

@@ -77,7 +77,8 @@ def find_layout(output: Output, seen: Observation, asked: bool) -> Layout | None
     if not output.is_float or raw[0].ndim not in (2, 3):
         return None
     suppressed = output.ending.kind == NMS
-    hinted = asked or suppressed or output.is_named(_BOX_NAMES) or seen.states("ObjectDetection")
+    named = output.is_named(_BOX_NAMES) or seen.states("ObjectDetection")
+    hinted = asked or named or output.ending.picks_rows
     if raw[0].shape[-1] == 4:
         return _apart(output, seen, raw, suppressed) if hinted else None
     if raw[0].ndim == 2 and not (suppressed or asked):

@@ -25,17 +25,29 @@ _DECIDED = 0.6  # The share of a Sigmoid's values that lie within 0.2 of 0 or 1.
 _LEAST_LABELS = 16
 
 
-def class_axis(output: Output) -> int:
-    """Where the classes would be. In an image they usually come before the pixels."""
-    rank, (kind, axis) = len(output.shape), output.ending
-    if kind in (SOFTMAX, ARGMAX) and 0 < axis < rank - 1:
-        return axis
-    if rank < 4 or kind in (SOFTMAX, ARGMAX):
+def class_axis(output: Output, seen: Observation) -> int:
+    """Where the classes would be: 1 or -1, unless the graph or the values show another axis."""
+    shape, (kind, stated) = output.shape, output.ending
+    if len(shape) < 3:
         return -1
-    for axis in (1, -1):
-        if output.shape[axis] > 1 and sums_to_one(output.values[0], axis):
+    stated = stated % len(shape) if 0 < stated % len(shape) < len(shape) - 1 else -1
+    if kind == ARGMAX:
+        return stated
+    values = output.values[0]
+    values = np.exp(values) if kind == SOFTMAX and values.min(initial=0) < 0 else values
+    for axis in (stated, -1, *range(1, len(shape) - 1)):  # A Reshape may have moved a Softmax's.
+        if shape[axis] > 1 and sums_to_one(values, axis):
             return axis
-    return -1 if output.shape[1] == output.shape[2] != output.shape[3] else 1
+    if output.is_fixed(1) != output.is_fixed(-1):
+        return 1 if output.is_fixed(1) else -1
+    given = [x.shape[1:] for x in seen.batches[0].feed.values() if x.ndim == len(shape)]
+    if len(shape) == 3:  # Frames of the input's number, behind fewer classes, as Conv gives them.
+        return 1 if any(shape[1] < shape[2] == x[1] != x[0] != shape[1] for x in given) else -1
+    # Pixels keep the proportions of the image.
+    image = given[0] if given else (1,) * (len(shape) - 1)
+    sides = image[:-1] if image[-1] < image[0] else image[1:]
+    first, last = (np.ptp(np.log(np.divide(x, sides))) for x in (shape[2:], shape[1:-1]))
+    return 1 if (first, shape[1]) <= (last, shape[-1]) else -1
 
 
 def over_classes(
@@ -45,9 +57,9 @@ def over_classes(
 
     ``head`` is how the names of such architectures end in a ``config.json``.
     """
-    axis = class_axis(output)
-    if not output.is_float or len(output.shape) < 2 or not output.flat.size:
+    if not output.is_float or len(output.shape) < 2 or not output.values[0].size:
         return None
+    axis = class_axis(output, seen)
     if output.shape[axis] < 2 or not output.is_fixed(axis):
         return None
     probabilities = all(sums_to_one(np.nan_to_num(value), axis) for value in output.values)

@@ -211,7 +211,10 @@ class ClassScores(Metric):
         """As ``(samples, places)``, for logits of this shape."""
         if not self.labelled or pair.batch.labels is None:
             return np.full(shape[:2], IGNORED)
-        return class_labels(pair.batch.labels, shape).reshape(shape[:2])
+        labels = pair.batch.labels
+        if self.axis is not None and labels.ndim > 2 and labels.size == math.prod(shape):
+            labels = np.moveaxis(labels, self.axis, -1)  # One-hot, in the output's own layout.
+        return class_labels(labels, shape).reshape(shape[:2])
 
     def extract(self, pair: Pair) -> Any:
         return self.decisions(pair)

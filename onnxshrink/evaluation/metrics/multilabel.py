@@ -19,6 +19,7 @@ from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
 
 _LIKELIEST = 64  # Of a sample's labels, those that either model scores highest are judged.
+_NEGATIVE, _SEVERAL = 0.15, 0.03  # In standard deviations, and as a share of the samples.
 _CHANGED = Scale("changed labels", "% of the labels given", 5.0)
 _PROBABILITIES = Scale("calibration", "% error of the probabilities", 15.0, 2.0)
 
@@ -40,6 +41,22 @@ class MultiLabel(ClassScores):
             return None  # They are one-hot.
         given = np.mean(output.flat > (0.5 if metric.probabilities else 0)) * output.shape[1]
         return metric if given < _LIKELIEST / 2 else None
+
+    @classmethod
+    def suspected(cls, output: Output, seen: Observation) -> Self | None:
+        """For logits that look as if trained one by one: mostly one is positive, at times several.
+
+        To those that are trained through a Softmax 0 means nothing, and their mean is near it.
+        """
+        stated = seen.labelled or seen.states(r"For\w+") or output.ending.kind
+        if stated or len(output.shape) != 2 or output.shape[1] < 3:
+            return None
+        rows = np.nan_to_num(np.concatenate(output.values))
+        negative = np.median(rows.mean(axis=1)) < -_NEGATIVE * rows.std()
+        if not (negative and _SEVERAL < np.mean((rows > 0).sum(axis=1) > 1) < 0.5):
+            return None
+        metric = cls.recognize(output, seen, True)
+        return metric and replace(metric, reason="it may be several labels")
 
     def places(self, pair: Pair, old: Array, new: Array) -> tuple[Array, Array]:
         likeliest = np.argsort(-np.maximum(old, new)[..., 1], axis=1)[:, :_LIKELIEST]
