@@ -1,13 +1,12 @@
-"""How well lost accuracy is estimated without labels, for the classifier runs that are cached.
+"""How well lost accuracy is estimated and bounded without labels, for cached classifier runs.
 
-Each estimate sees 100 samples and no labels. The truth is counted on all the test samples.
+Each draw has 100 samples and no labels. The truth is counted on all the test samples.
 """
 
 import argparse
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
 
 from benchmarks.outcome import recall
 from benchmarks.runs import CLASSIFIERS, RUNS
@@ -15,9 +14,10 @@ from benchmarks.samples import single_feeds, take
 from benchmarks.session import open_session
 from benchmarks.tables import table
 from models.workload import Arrays, Workload, load_inputs
-from onnxshrink.metrics.estimate import estimate_loss, margins
+from onnxshrink.evaluation.bounds import interval, risk_of_look
+from onnxshrink.evaluation.margins import margins, risks
 
-SAMPLES, DRAWS, MOST = 100, 30, 1000
+SAMPLES, DRAWS, MOST = 100, 100, 1000
 
 
 def logits(model: Path, inputs: Arrays) -> np.ndarray:
@@ -27,16 +27,17 @@ def logits(model: Path, inputs: Arrays) -> np.ndarray:
     return np.concatenate([session.run(None, feed)[0] for feed in feeds])
 
 
-def estimates(old: np.ndarray, new: np.ndarray) -> dict[str, str]:
-    """The mean and the standard deviation over draws, of ours and of the plain mean."""
-    chances = softmax(old, axis=1)
-    plain = 100 * (chances.max(axis=1) - chances[np.arange(len(old)), new.argmax(axis=1)])
+def estimates(old: np.ndarray, new: np.ndarray, counted: float) -> dict[str, str]:
+    """The mean and the standard deviation over draws, and how often the bound holds."""
     draws = np.random.default_rng(0).integers(len(old), size=(DRAWS, SAMPLES))
-    found = {
-        "Estimate": [estimate_loss(*margins(old[rows], new[rows]))[0] for rows in draws],
-        "Plain mean": plain[draws].mean(axis=1),
+    found = [risks(margins(old[rows], new[rows]).rescaled()) for rows in draws]
+    expected = [100 * each.expected.mean() for each in found]
+    bounds = np.array([interval(100 * x.pessimistic, risk=risk_of_look(0)).bound for x in found])
+    return {
+        "Estimate": f"{np.mean(expected):.2f} ± {np.std(expected):.2f}",
+        "Bound": f"{bounds.mean():.2f} ± {bounds.std():.2f}",
+        "Bound holds": f"{np.mean(bounds >= counted):.0%}",
     }
-    return {name: f"{np.mean(each):.2f} ± {np.std(each):.2f}" for name, each in found.items()}
 
 
 def main() -> None:
@@ -54,8 +55,9 @@ def main() -> None:
         inputs = load_inputs(workload.test)
         old = logits(workload.model, inputs)
         for outcome in outcomes:
-            row = {"Run": f"{name}, {outcome.run.label}", "Real": f"{outcome.quality.lost:z.2f}"}
-            rows.append(row | estimates(old, logits(outcome.model, inputs)))
+            lost, new = outcome.quality.lost, logits(outcome.model, inputs)
+            row = {"Run": f"{name}, {outcome.run.label}", "Counted": f"{lost:z.2f}"}
+            rows.append(row | estimates(old, new, lost))
     print(table(rows))
 
 

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 #: Shares of the time that is left: for the passes after this one, and for its quick stand-in.
 _FOR_LATER, _FOR_STAND_IN = 0.35, 0.1
 _CLEANINGS = 2  # A stand-in takes about this many times as long as the first pass has.
+_LATE = "The time limit ended {} before its first result. Raise --time-limit."
+_REFUSED = "No model from the search of {} was shown to be within the budget."
 
 
 @dataclass
@@ -63,8 +65,7 @@ def apply(run: Run, step: Pass, context: Context, last: bool = True) -> Run:
             outcome = step.run(run.model.clone(), context)
         except OutOfTime:
             hurried = True
-            note = f"The time limit ended {step.name} before its first result."
-            outcome = _stand_in(run, step, 0, job.until(end), note + " Raise --time-limit.")
+            outcome = _stand_in(run, step, 0, job.until(end), _LATE.format(step.name))
         finally:
             context.job = job
     after = _after(job, run, step, outcome, time.perf_counter() - start, context.probed)
@@ -74,7 +75,7 @@ def apply(run: Run, step: Pass, context: Context, last: bool = True) -> Run:
 def apply_stand_in(run: Run, step: Pass, level: int, job: Job) -> Run:
     """One of the pass's stand-ins in its place or, past the last of them, nothing."""
     start = time.perf_counter()
-    note = f"No model from the search of {step.name} was shown to be within the budget."
+    note = (_LATE if is_past(job.deadline) else _REFUSED).format(step.name)
     outcome = _stand_in(run, step, level, job.until(job.deadline), note)
     return _after(job, run, step, outcome, time.perf_counter() - start, {})
 

@@ -40,7 +40,7 @@ _CUTS = (0.55, 0.3, 0.1)  # Each redo aims at this share of what the last result
 _RESERVE = 0.1  # The least share of the aim that is kept for each later lossy pass.
 _LEAST = 0.05  # The share of the aim that a pass gets however much the later ones need.
 _PLAIN_TIME = 0.4  # The share of the time that the last pass may take on its own.
-_LAST_TIME = 0.05  # The share of the time limit that a redo leaves for the stand-ins.
+_LAST_TIME = 0.1  # The share of the time limit that a redo leaves for the stand-ins.
 _REDO_TIME = 0.7  # A redo takes about this share of the time of the try before it.
 #: A result is slower than the original beyond doubt past this ratio and this many seconds.
 _SLOWER, _SLOWER_BY = 1.1, 20e-6
@@ -185,7 +185,10 @@ class _Trial:
         offered = WeakSet[ir.Model]()  # A second look at one model would only spend the risk.
         for run in (run for run in tries if run.model not in offered):
             offered.add(run.model)
-            yield run, self._bounded
+            # A try that ran out of time would pass, and so keep better results from their turn.
+            empty = self._bounded and run.hurried and not run.records[-1].changed
+            if not (empty and (plain or (self._looks and not is_past(job.deadline)))):
+                yield run, self._bounded
         if self._bounded and not passes[-1].searches:
             yield from self._last_resorts()
 

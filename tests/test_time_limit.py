@@ -7,6 +7,7 @@ import pytest
 import onnxshrink
 from tests.helpers import error
 from tests.passes.test_auto import DATA, MODEL, NEW
+from tests.refusals import refuse_integer_kernels
 
 
 def run_for(seconds, passes, monkeypatch, **options):
@@ -43,7 +44,15 @@ def test_a_stated_pass_that_runs_out_of_time_says_so(monkeypatch, passes):
     assert "time limit" in result.report.passes[1].notes[-1]
 
 
-def test_quant_out_of_time_still_stores_integers(monkeypatch):
-    result, _ = run_for(40, "quant", monkeypatch)
-    assert "without the samples" in result.report.passes[1].notes[-1]
+@pytest.mark.parametrize(("passes", "seconds"), [("quant", 40), ("prune,quant", 140)])
+def test_quant_out_of_time_still_stores_integers(monkeypatch, passes, seconds):
+    result, _ = run_for(seconds, passes, monkeypatch)
+    assert "without the samples" in result.report.passes[-1].notes[-1]
+    assert result.model.ByteSize() < MODEL.ByteSize() / 3.5
+
+
+@pytest.mark.parametrize("seconds", [220, 340, 460])
+def test_refusals_leave_time_for_a_last_resort(monkeypatch, seconds):
+    refuse_integer_kernels(monkeypatch)
+    result, _ = run_for(seconds, "prune,quant", monkeypatch)
     assert result.model.ByteSize() < MODEL.ByteSize() / 3.5

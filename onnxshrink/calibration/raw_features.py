@@ -28,22 +28,31 @@ _OFFSET_ERROR = 0.02
 _GLANCE = 1 << 22  # Weights.
 
 
-def raw_readers(model: ir.Model) -> set[ir.Node]:
-    """The layers that an input reaches without passing a normalisation or a hidden activation."""
+def raw_readers(model: ir.Model) -> dict[ir.Node, bool]:
+    """The layers that an input reaches without passing a normalisation or a hidden activation.
+
+    For each, whether it is a projection that the next layer reads directly. One such as a PCA
+    leaves the scale unknown, and its least outputs may count as much as its largest.
+    """
     given = (x for x in model.graph.inputs if x.dtype is not None and not x.is_initializer())
     # Integers count too, where a Cast makes features of them and not indices.
-    raw, readers = set(given), set()
-    projected: set[ir.Value] = set()  # As by a PCA, which leaves the scale as unknown as it was.
+    raw, readers = set(given), dict[ir.Node, bool]()
+    projected: dict[ir.Value, set[ir.Node]] = {}
     for node in model.graph.all_nodes():
-        if raw.isdisjoint(reads(node)) and projected.isdisjoint(node.inputs):
+        sources = {each for x in node.inputs if x in projected for each in projected[x]}
+        if not sources and raw.isdisjoint(reads(node)):
             continue
         if layers := layers_of(node):
             if not is_op(node, "Gather", "GatherND"):
-                readers |= {x.node for x in layers if x.input in raw or x.input in projected}
-                projected.update(node.outputs if is_op(node, "MatMul", "Gemm", "Conv") else ())
+                readers |= {x.node: False for x in layers if x.input in raw or x.input in projected}
+                readers |= dict.fromkeys(sources, True)
+            if node in readers and is_op(node, "MatMul", "Gemm", "Conv"):
+                projected[node.outputs[0]] = {node}
         elif raw.isdisjoint(reads(node)):
             scales = is_op(node, "Mul", "Div") and any(map(is_constant, node.inputs))
-            projected.update(node.outputs if scales or is_op(node, *_LINEAR) else ())
+            projected |= dict.fromkeys(
+                node.outputs if scales or is_op(node, *_LINEAR) else (), sources
+            )
         elif not (is_op(node, "Shape", "Size") or any(x in node.op_type for x in _NORMALISING)):
             bodies = subgraphs(node)
             raw.update(value for graph in bodies for value in graph.inputs)

@@ -30,6 +30,7 @@ Axes: TypeAlias = dict[str, tuple[int, ...]]
 _SEQUENCE, _IMAGE = ((1 / 4, 1 / 2), (4, 2, 1.5)), ((1 / 2, 3 / 4), (1.5, 2, 1.25))
 _STRIDE = 32  # Sides that are multiples of this stay so, since skip connections need it.
 _CHANNELS = 4  # An image's free axis of at most this size holds its channels.
+_SHORTEST_TEXT = 4  # Tokens, two of which may only open and close it.
 _MOST_FAMILIES = 3
 _GLANCE = 256
 _WORK, _LEAST, _MOST = 1e11, 6, 256  # Multiplies for one size, and its samples.
@@ -70,7 +71,7 @@ def other_sizes(
 
     Where ``--input-shape`` has ``stated`` a size, that is the only other one.
     """
-    lead = max(axes, key=lambda name: len(axes[name]))
+    lead = max(axes, key=lambda name: (len(axes[name]), role_of(name) == "ids"))
     batches = [
         _unpadded(batch, axes) for batch in spread(replace(samples, tokens=()), _GLANCE).batched(1)
     ]
@@ -81,9 +82,9 @@ def other_sizes(
     if (named := next((name for name in axes if name in stated), None)) is not None:
         tries = [[np.resize([stated[named][axis] for axis in axes[named]], len(usual))]]
     else:
-        tries = [
-            [_scaled(usual, x) for x in each] for each in (_IMAGE if len(usual) > 1 else _SEQUENCE)
-        ]
+        least = _SHORTEST_TEXT if role_of(lead) == "ids" else 1
+        factors = _IMAGE if len(usual) > 1 else _SEQUENCE
+        tries = [[_scaled(usual, x).clip(least) for x in each] for each in factors]
     whole = np.prod([samples.first.feed[lead].shape[axis] for axis in axes[lead]])
     for size in (next((x for x in each if _works(batches, axes, x, run)), None) for each in tries):
         if size is not None and not low <= size.prod() <= high:

@@ -67,6 +67,7 @@ class Candidate:
     why_not_integer: str = ""
     block: int = 0  #: The inputs that share a scale; 0 for all.
     raw: bool = False  #: Whether it reads features of unknown scale that no sample shows.
+    projects: bool = False  #: Whether it hands those on to another layer, with no activation.
 
     @property
     def gridded(self) -> bool:

@@ -132,6 +132,7 @@ class Survey:
             if any(job.tune.samples.synthetic or x.name in unreached for x in readers):
                 candidate.bar(raw_features.UNKNOWN_SCALE)
                 candidate.raw = True
+                candidate.projects = any(raw.get(x.node) for x in candidate.readers)
 
     def _stated_bits(self, candidate: Candidate) -> float:
         """The fixed width that an option or a plan gives the weight, or else 8."""
@@ -221,7 +222,7 @@ class Survey:
         options, bits = self.options, self.options.bits or 8
         half = [Mode.HALF] * (candidate.fits_half and candidate.worth_storing(8))
         if candidate.raw:
-            stored = [Mode.WEIGHT_ONLY] if candidate.worth_storing(8) else []
+            stored = [Mode.WEIGHT_ONLY] * (candidate.worth_storing(8) and not candidate.projects)
             safe = (
                 x
                 for x in (*stored, *half)

@@ -296,6 +296,25 @@ def state_known_by_the_samples():
 
 
 @case
+def cell_whose_state_is_its_answer():
+    b = Net(30)
+    turn = np.linalg.qr(b.normal(96, 96))[0]
+    keep = turn @ np.diag(1 - 10 ** b.rng.uniform(-2, -1, 96)) @ turn.T
+    x, state = b.declare("x", "N", 32), b.declare("input_2", "N", 96)
+    b.op("Add", b.op("MatMul", state, b.const(keep)), b.matmul(x, 32, 96), out="output")
+    later = b.normal(300, 16, 32)
+
+    def last(run):
+        state = np.zeros((16, 96), "f")
+        for x in later:
+            (state,) = run(x=x, input_2=state)
+        return state
+
+    data = {"x": b.normal(400, 32), "input_2": np.zeros((400, 96), "f")}
+    return Case(b.model(output=("N", 96)), data, lambda x, y: error(last(x), last(y)), 6, "error")
+
+
+@case
 def simulator():
     """Its only output is its next input."""
     b = Net(16)
@@ -334,6 +353,18 @@ def other_lengths():
 
 
 @case
+def other_lengths_along_the_first_axis():
+    b = Net(31)
+    summing(b, b.matmul(b.declare("x", "T", 1, 32), 32, 128), [0], "y")
+    tests, data = b.normal(30, 64, 1, 32), [{"x": x} for x in b.normal(300, 16, 1, 32)]
+
+    def harm(before, after):
+        return error(*(np.concatenate([run(x=x)[0] for x in tests]) for run in (before, after)))
+
+    return Case(b.model(y=(1, 8)), data, harm, 8, "error")
+
+
+@case
 def other_image_sizes():
     b = Net(18)
     summing(b, b.conv(b.declare("x", "N", 8, "H", "W"), 8, 128), [2, 3], "y")
@@ -341,13 +372,17 @@ def other_image_sizes():
     return Case(b.model(y=("N", 8)), {"x": b.normal(200, 8, 8, 8)}, at_sizes(tests), 8, "error")
 
 
-def table(seed, decades, offset):
+def table(seed, decades, offset, projected=False):
     """The scaler is folded into the first layer, and there are no samples."""
     b = Net(seed)
     draw, scale = b.clusters(4, 1, 32, 1.5), 10 ** b.rng.uniform(*decades, 32)
     y = b.rng.integers(4, size=8000)
     x, hidden = (draw(y) + offset) * scale, b.normal(32, WIDTH) / 8 / scale[:, None]
-    inner = b.op("Gemm", b.declare("x", "N", 32), b.const(hidden), b.const(-x.mean(0) @ hidden))
+    given, axes = b.declare("x", "N", 32), np.eye(32)
+    if projected:
+        axes = np.linalg.svd(x - x.mean(0), full_matrices=False)[2].T
+        given = b.op("MatMul", given, b.const(axes))
+    inner = b.op("Gemm", given, b.const(axes.T @ hidden), b.const(-x.mean(0) @ hidden))
     features = np.maximum((x - x.mean(0)) @ hidden, 0)
     b.fitted(b.op("Relu", inner), features, logits(y, 4), "logits")
     right = falls(lambda run: 100 * np.mean(run(x=x.astype("f"))[0].argmax(1) == y))
@@ -357,6 +392,11 @@ def table(seed, decades, offset):
 @case
 def columns_of_many_scales():
     return table(19, (-2, 4), 0)
+
+
+@case
+def principal_components_of_many_scales():
+    return table(32, (-2, 4), 0, projected=True)
 
 
 @case

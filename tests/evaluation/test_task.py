@@ -39,6 +39,7 @@ def giving(folder, config=None, **outputs):
 
 GAUSSIAN = 5 * np.random.default_rng(1).standard_normal((200, 4))
 CLUSTERED = logits(np.arange(200) % 4, 4) + GAUSSIAN / 5
+TAGS = CLUSTERED - 7 + np.roll(CLUSTERED, 1, axis=1) * (np.arange(200) % 5 == 0)[:, None] * 0.7
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
 
 
@@ -47,6 +48,7 @@ CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
     [
         ("logits", CLUSTERED, None, {"top1"}),
         ("logits", GAUSSIAN, None, {"top1", "error"}),
+        ("logits", TAGS, None, {"top1", "multilabel"}),
         ("y", CLUSTERED, None, {"top1", "error"}),
         ("y", GAUSSIAN, None, {"error"}),
         ("logits", GAUSSIAN, CLASSIFIER, {"top1"}),
@@ -71,6 +73,7 @@ def test_a_name_is_only_a_hint(tmp_path, name, values, config, metrics):
     ("labels", "metrics"),
     [
         (GAUSSIAN.argmax(axis=1), {"top1"}),
+        (np.eye(4)[GAUSSIAN.argmax(axis=1)], {"top1"}),
         (GAUSSIAN > 0, {"multilabel"}),
         (GAUSSIAN + 0.1, {"error"}),
     ],
@@ -78,6 +81,47 @@ def test_a_name_is_only_a_hint(tmp_path, name, values, config, metrics):
 def test_labels_tell_the_task(tmp_path, labels, metrics):
     model, data = giving(tmp_path, logits=GAUSSIAN)
     assert judged(model, data | {"labels": labels}) == {"logits": metrics}
+
+
+@pytest.mark.parametrize(
+    ("given", "shape", "ending", "axis"),
+    [
+        ((48, 32), (48, 5), "y = Softmax<axis=-1>(z)", 2),
+        ((48, 32), (48, 5), "t = Transpose<perm=[0,2,1]>(z) y = Softmax<axis=-2>(t)", 1),
+        ((48, 32), (48, 5), "s = Softmax<axis=1>(flat) y = Reshape(s, shape)", 2),
+        ((32, 48), (48, 5), "y = Transpose<perm=[0,2,1]>(z)", 1),
+        ((32, 6, 8), (6, 8, 5), "y = Transpose<perm=[0,3,1,2]>(z)", 1),
+        ((3, 16, 32), (4, 8, 5), "y = Identity(z)", 3),
+        ((16, 32, 3), (4, 8, 5), "y = Transpose<perm=[0,3,1,2]>(z)", 1),
+    ],
+)
+def test_the_classes_are_found_on_their_axis(given, shape, ending, axis):
+    rng, places = np.random.default_rng(4), int(np.prod(shape[:-1]))
+    x, w = rng.standard_normal((20, *given), "f"), rng.standard_normal((1536 // places, 5), "f")
+    nodes = "r = Reshape(x, rows) p = MatMul(r, w) flat = Add(p, b) z = Reshape(flat, shape) "
+    sizes = {"rows": np.array([-1, len(w)]), "shape": np.array([-1, *shape]), "w": w}
+    declared = f"(float[n,{','.join(map(str, given))}] x) => (float[n{',?' * len(shape)}] y)"
+    old, new = (parsed(declared, nodes + ending, sizes | {"b": b * w[0]}) for b in (0, 3))
+    same = run(old, {"x": x})[0].argmax(axis) == run(new, {"x": x})[0].argmax(axis)
+    quality = onnxshrink.compare(old, new, data={"x": x}, metric="top1").quality
+    assert quality.agreement == pytest.approx(100 * same.mean()) and not same.all()
+
+
+@pytest.mark.parametrize("with_data", [True, False])
+def test_boxes_that_top_k_picks_may_swap_places(with_data):
+    b = Net(5)
+    hidden = b.op("Relu", b.matmul(b.declare("x", "N", 40, 64), 64, 128))
+    boxes = b.op("Add", b.matmul(hidden, 128, 4), b.const([20, 20, 50, 50]))
+    scores = b.op("Sigmoid", b.op("Mul", b.matmul(hidden, 128, 1), b.const(3)))
+    b.nodes.append(onnx.helper.make_node("TopK", [scores, b.ints(20)], ["best", "at"], axis=1))
+    rows = b.op("GatherElements", boxes, b.op("Expand", "at", b.ints(1, 1, 4)), axis=1)
+    b.op("Concat", rows, "best", axis=2, out="y")
+    model = b.model(y=("N", 20, 5))
+    result = onnxshrink.optimize(
+        model, "quant", data={"x": b.normal(200, 40, 64)} if with_data else None
+    )
+    assert result.model.ByteSize() < model.ByteSize() / 2.5
+    assert result.report.quality.metric == ("boxes" if with_data else "error")
 
 
 def detections():
@@ -94,7 +138,7 @@ def detections():
     yield {"logits": 9 * np.concatenate([scores, empty], axis=2), "pred_boxes": boxes / 200}
 
 
-@pytest.mark.parametrize("outputs", detections())
+@pytest.mark.parametrize("outputs", list(detections()))
 def test_the_layouts_of_detectors(tmp_path, outputs):
     (tmp_path / "other").mkdir()
     (model, data), turned = giving(tmp_path, **outputs), {}
@@ -107,29 +151,39 @@ def test_the_layouts_of_detectors(tmp_path, outputs):
     assert wrong.quality.drop > 50
 
 
-def decoder(gain=1.0):
-    """One layer of attention without scores, so that each token reads the mean of the cache."""
+def decoder(gain=1.0, mask="attention_mask", rank=2):
+    """One layer of attention without scores, so that each token reads the sum of the cache."""
     b = Net(0)
     ids = b.declare("input_ids", "N", "T", dtype=np.int64)
-    b.declare("attention_mask", "N", "S", dtype=np.int64)
+    b.declare(mask, *(("N", "S") if rank == 2 else ("N", 1, "T", "S")))
     past = b.declare("past_key_values.0.value", "N", "P", 32)
     x = b.op("Gather", b.const(b.normal(100, 32)), ids)
     values = b.op("Concat", past, b.matmul(x, 32, 32), axis=1)
     b.op("Mul", values, b.const(gain), out="present.0.value")
-    b.matmul(b.op("Add", x, b.op("ReduceMean", values, axes=[1])), 32, 100, "logits")
+    weights = b.op("Unsqueeze" if rank == 2 else "Squeeze", mask, b.ints(1))
+    seen = b.op("Mul", b.op("MatMul", weights, values), b.const(0.1))
+    b.matmul(b.op("Add", x, seen), 32, 100, "logits")
     ids = b.rng.integers(100, size=(20, 12))
-    data = {"input_ids": ids, "attention_mask": ids * 0 + 1, past: np.zeros((20, 0, 32), "f")}
+    open_ = np.ones((20, 12), "f") if rank == 2 else np.tile(np.tri(12, dtype="f"), (20, 1, 1, 1))
+    data = {"input_ids": ids, mask: open_, past: np.zeros((20, 0, 32), "f")}
     return b.model(logits=("N", "T", 100), **{"present.0.value": ("N", "S", 32)}), data
 
 
 @pytest.mark.parametrize("metric", ["auto", "perplexity", "top1", "error"])
-def test_a_kv_cache_is_read_back(metric):
-    (model, data), (wrong, _) = decoder(), decoder(gain=-1.1)
+@pytest.mark.parametrize("rank", [2, 4])
+def test_a_kv_cache_is_read_back(metric, rank):
+    (model, data), (wrong, _) = decoder(rank=rank), decoder(gain=-1.1, rank=rank)
     assert np.array_equal(run(model, data)[0], run(wrong, data)[0])
     options = {"data": data, "metric": metric, "max_drop": 3}
     assert onnxshrink.compare(model, model, **options).quality.passed
     failed = [x for x in onnxshrink.compare(model, wrong, **options).quality.checks if not x.passed]
     assert failed and all("own state, for 101 steps" in check.condition for check in failed)
+
+
+def test_a_kv_cache_that_cannot_be_read_back_is_judged_as_values():
+    (model, data), (wrong, _) = (decoder(gain, mask="unknown") for gain in (1, -1.1))
+    checks = onnxshrink.compare(model, wrong, data=data, max_drop=3).quality.checks
+    assert {check.output for check in checks if not check.passed} == {"present.0.value"}
 
 
 def test_a_chaotic_state_is_rolled_only_as_far_as_the_original_follows_itself():

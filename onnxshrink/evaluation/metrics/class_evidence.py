@@ -45,8 +45,10 @@ def class_axis(output: Output, seen: Observation) -> int:
         return 1 if any(shape[1] < shape[2] == x[1] != x[0] != shape[1] for x in given) else -1
     # Pixels keep the proportions of the image.
     image = given[0] if given else (1,) * (len(shape) - 1)
-    sides = image[:-1] if image[-1] < image[0] else image[1:]
-    first, last = (np.ptp(np.log(np.divide(x, sides))) for x in (shape[2:], shape[1:-1]))
+    first, last = (
+        min(np.ptp(np.log(np.divide(pixels, sides))) for sides in (image[1:], image[:-1]))
+        for pixels in (shape[2:], shape[1:-1])
+    )
     return 1 if (first, shape[1]) <= (last, shape[-1]) else -1
 
 
