@@ -17,7 +17,7 @@ from benchmarks.samples import single_feeds, take
 from benchmarks.session import open_session
 from models.workload import LABELS, Arrays, Workload, load_inputs
 from onnxshrink.contract import Pass
-from onnxshrink.recipes import load_recipe
+from onnxshrink.pipeline.recipes import load_recipe
 
 #: Images to fit on, and epochs of training. Training holds a fifth of its images out.
 RUNS = ((35, 0), (70, 0), (140, 0), (280, 0), (280, 6), (280, 24))

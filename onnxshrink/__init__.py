@@ -6,26 +6,25 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from onnxshrink.errors import (
-    BudgetError,
+from onnxshrink.utils.errors import (
     DataError,
     InputError,
     ModelError,
     OnnxShrinkError,
     UsageError,
 )
-from onnxshrink.extras import require_torch
+from onnxshrink.utils.extras import require_torch
 
 if TYPE_CHECKING:
     from onnxshrink.analysis.comparison import compare
     from onnxshrink.analysis.inspection import inspect
     from onnxshrink.api import optimize
-    from onnxshrink.data.images import Images
+    from onnxshrink.data.images.folder import Images
     from onnxshrink.data.text import Text
     from onnxshrink.distillation import distill
     from onnxshrink.evaluation.metrics.base import Metric
-    from onnxshrink.report.record import Report
-    from onnxshrink.result import Result
+    from onnxshrink.pipeline.result import BudgetError, Result
+    from onnxshrink.report.document import Report
     from onnxshrink.train.bridge import from_torch as from_torch
     from onnxshrink.train.bridge import to_torch as to_torch
 
@@ -56,11 +55,12 @@ _LAZY = {
     "distill": "distillation",
     "inspect": "analysis.inspection",
     "optimize": "api",
-    "Images": "data.images",
+    "Images": "data.images.folder",
     "Text": "data.text",
     "Metric": "evaluation.metrics.base",
-    "Report": "report.record",
-    "Result": "result",
+    "Report": "report.document",
+    "Result": "pipeline.result",
+    "BudgetError": "pipeline.result",
 }
 # Not in ``__all__``, since ``import *`` must work without torch.
 _NEED_TORCH = ("from_torch", "to_torch")

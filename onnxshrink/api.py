@@ -10,27 +10,27 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxshrink import pipeline
-from onnxshrink.advice import advice, missed_targets
 from onnxshrink.contract import Pass
+from onnxshrink.core.job import Job, prepare_job
+from onnxshrink.core.settings import Settings
 from onnxshrink.data.sources import DataSource
-from onnxshrink.errors import BudgetError, UsageError
 from onnxshrink.evaluation.catalog import MetricRequest
 from onnxshrink.evaluation.observation import read_config
-from onnxshrink.graph.io import ModelSource, load_model, stored_size
-from onnxshrink.job import Job, prepare_job
-from onnxshrink.progress import Track, silent
-from onnxshrink.recipes import Replay, load_recipe
-from onnxshrink.result import Result
+from onnxshrink.io.models import ModelSource, load_model, stored_size
+from onnxshrink.pipeline import parsing
+from onnxshrink.pipeline.advice import advice, missed_targets
+from onnxshrink.pipeline.recipes import Replay, load_recipe
+from onnxshrink.pipeline.result import BudgetError, Result
+from onnxshrink.pipeline.summary import summarize
+from onnxshrink.pipeline.verdict import run_pipeline
 from onnxshrink.runtime.session import RunError
-from onnxshrink.settings import Settings
-from onnxshrink.summary import summarize
-from onnxshrink.verdict import run_pipeline
+from onnxshrink.utils.errors import UsageError
+from onnxshrink.utils.progress import Track, silent
 
 
 def optimize(
     model: ModelSource,
-    passes: pipeline.PassSpec | None = None,
+    passes: parsing.PassSpec | None = None,
     *,
     data: DataSource | None = None,
     eval_data: DataSource | None = None,
@@ -65,7 +65,7 @@ def optimize(
     if target_size is not None and target_speedup is not None:
         raise UsageError("Give either --target-size or --target-speedup.")
     spec, seconds = (passes, 0.0) if recipe is None else load_recipe(recipe)
-    steps = pipeline.build_pipeline(pipeline.DEFAULT if spec is None else spec)
+    steps = parsing.build_pipeline(parsing.DEFAULT if spec is None else spec)
     settings = Settings(
         max_drop=max_drop,
         goal="size" if target_size is not None else "speed" if target_speedup is not None else goal,

@@ -31,21 +31,21 @@ from pydantic import (
     field_validator,
 )
 
-from onnxshrink import numerals
-from onnxshrink.errors import UsageError
+from onnxshrink.core.settings import Settings, option_name
+from onnxshrink.utils import numerals
+from onnxshrink.utils.arrays import Drop
+from onnxshrink.utils.errors import UsageError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from onnxshrink.context import Context
-    from onnxshrink.report.record import Point
-    from onnxshrink.settings import Settings
+    from onnxshrink.core.context import Context
 
 
 #: What a pass chose for each layer or group of channels, as a recipe holds it.
 Choices: TypeAlias = dict[str, int | str]
 #: Makes a result when it is needed, if it can.
-Later: TypeAlias = Callable[[], "Outcome | None"]
+Fallback: TypeAlias = Callable[[], "Outcome | None"]
 #: An option times a size must still fit int64 or float32.
 _LARGEST_INTEGER, _LARGEST_FLOAT = 10**15, 1e30
 
@@ -57,6 +57,17 @@ class Stage(Enum):
     STRUCTURE = auto()  #: Rewrites float layers, so it must come before any grid.
     GRID = auto()  #: Puts weights on grids.
     RECOVERY = auto()  #: Wins quality back. It may stand anywhere.
+
+
+@dataclass(frozen=True)
+class Point:
+    """A model that a search has built and measured."""
+
+    label: str
+    bytes: int
+    latency_ms: float
+    drop: Drop  #: The upper bound on the samples that steer.
+    chosen: bool = False
 
 
 @dataclass
@@ -72,7 +83,7 @@ class Outcome:
     plan: Choices | None = None  #: Following this, the pass would do the same without searching.
     steps: list[Pass] | None = None  #: The passes that would, if this one runs others.
     epochs: float | None = None  #: Of training.
-    fallbacks: Sequence[Later] = ()  #: Ever gentler results, in case the gate refuses this one.
+    fallbacks: Sequence[Fallback] = ()  #: Ever gentler results, in case the gate refuses this one.
     finished: bool = False  #: Whether the model is to be saved as it is, without lowering.
 
     def then(self, step: Pass, later: Outcome) -> Outcome:
@@ -93,7 +104,7 @@ class Outcome:
         whole.absorb(later)
         return whole
 
-    def _then_later(self, step: Pass, make: Later) -> Outcome | None:
+    def _then_later(self, step: Pass, make: Fallback) -> Outcome | None:
         later = make()
         return later and self.then(step, later)
 
@@ -108,10 +119,6 @@ class Outcome:
         done = self.curve[-1][0] if self.curve else 0
         self.curve += [(done + step, loss) for step, loss in training.curve]
         self.model = training.model
-
-
-def option_name(field_name: str) -> str:
-    return field_name.replace("_", "-")
 
 
 def _alternatives(annotation: Any) -> list[Any]:
@@ -211,7 +218,7 @@ class Pass(BaseModel):
     def check_setup(self, settings: Settings) -> None:
         """Raise an ``InputError`` if the pass cannot run here. Called before any work."""
 
-    def steers(self) -> bool:
+    def uses_validation(self) -> bool:
         """Whether it goes by the samples that steer even with the gate off, as training does."""
         return self.searches
 

@@ -7,24 +7,24 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from onnxshrink import pipeline
 from onnxshrink.api import conclude
-from onnxshrink.context import Context
+from onnxshrink.core.context import Context
+from onnxshrink.core.job import Job, prepare_job
+from onnxshrink.core.settings import Settings
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.sources import DataSource
-from onnxshrink.errors import ModelError
 from onnxshrink.evaluation.catalog import MetricRequest
 from onnxshrink.evaluation.observation import read_config
 from onnxshrink.evaluation.pairs import Pair
-from onnxshrink.extras import require_torch
-from onnxshrink.graph.adopt import adopt_interface, untie_vectors
-from onnxshrink.graph.io import ModelSource, load_model, stored_size
-from onnxshrink.job import Job, prepare_job
-from onnxshrink.progress import Track, silent
-from onnxshrink.result import Result
+from onnxshrink.io.adopt import adopt_interface, untie_vectors
+from onnxshrink.io.models import ModelSource, load_model, stored_size
+from onnxshrink.pipeline import parsing
+from onnxshrink.pipeline.result import Result
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.runtime.tryout import allows_trimming
-from onnxshrink.settings import Settings
+from onnxshrink.utils.errors import ModelError
+from onnxshrink.utils.extras import require_torch
+from onnxshrink.utils.progress import Track, silent
 
 
 def distill(
@@ -54,7 +54,7 @@ def distill(
     """
     start = time.perf_counter()
     require_torch("distill")
-    train = pipeline.pass_class("finetune")(**{k: v for k, v in training.items() if v is not None})
+    train = parsing.pass_class("finetune")(**{k: v for k, v in training.items() if v is not None})
     settings = Settings(
         max_drop=max_drop, time_limit=time_limit, threads=threads, seed=seed, device=device
     )
@@ -64,12 +64,16 @@ def distill(
     untie_vectors(learner)
     config = read_config(teacher)
     job = prepare_job(original, data, eval_data, metric, settings, progress, config=config)
-    if job.fit and job.fit.tokens and not _allows_trimming(learner, job.fit):
+    if (
+        job.calibration
+        and job.calibration.tokens
+        and not _allows_trimming(learner, job.calibration)
+    ):
         job = job.untrimmed()
     train.check_model(learner, Context(job, None))
     _check_answers(learner, job)
     # Cleaning comes last: it would fold away biases that are still zero and gains that are one.
-    steps = [train, pipeline.pass_class("clean")()]
+    steps = [train, parsing.pass_class("clean")()]
     return conclude(job, steps, stored_size(teacher, original), start, learner)
 
 
@@ -81,7 +85,7 @@ def _allows_trimming(student: ir.Model, samples: Samples) -> bool:
 
 
 def _check_answers(student: ir.Model, job: Job) -> None:
-    batch = job.tune.samples.batched(2).batch(0)
+    batch = job.validation.samples.batched(2).batch(0)
     try:
         actual = Session(student, as_written=True).run(batch.feed)
     except RunError as error:

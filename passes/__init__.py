@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxshrink.pipeline import pass_class, pass_names
+from onnxshrink.pipeline.parsing import pass_class, pass_names
 
 
 def __getattr__(name: str) -> Any:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.errors import InputError, UsageError
-from onnxshrink.extras import require_torch
-from onnxshrink.files import check_writable
-from onnxshrink.settings import Settings
-from onnxshrink.train.recipe import Recipe
+from onnxshrink.core.context import Context
+from onnxshrink.core.settings import Settings
+from onnxshrink.train.config import TrainingConfig
+from onnxshrink.utils.errors import InputError, UsageError
+from onnxshrink.utils.extras import require_torch
+from onnxshrink.utils.files import check_writable
 
 
-class Finetune(Pass, Recipe):
+class Finetune(Pass, TrainingConfig):
     """Win quality back by training, with the original as the teacher.
 
     Needs samples, but no labels, and the extra `train`. After quant it trains through the grids,
@@ -27,14 +27,14 @@ class Finetune(Pass, Recipe):
     def check_setup(self, settings: Settings) -> None:
         require_torch(self.name)
         from onnxshrink.train.checkpoint import read_checkpoint
-        from onnxshrink.train.team import find_device, join
+        from onnxshrink.train.distributed import find_device, join
 
         join(find_device(settings.device))  # Now, so that earlier passes can agree on timings.
         if self.checkpoint is not None:
             check_writable(self.checkpoint)
             read_checkpoint(self.checkpoint)
 
-    def steers(self) -> bool:
+    def uses_validation(self) -> bool:
         from onnxshrink.train.checkpoint import FIRST_VERSION, read_checkpoint
 
         stored = self.checkpoint and read_checkpoint(self.checkpoint)
@@ -49,7 +49,7 @@ class Finetune(Pass, Recipe):
     def check_model(self, model: ir.Model, context: Context) -> None:
         from onnxshrink.train.program import Program
 
-        if context.job.fit is None:
+        if context.job.calibration is None:
             raise UsageError("finetune needs real samples to train on. Give --data.")
         Program(model)
 
@@ -58,18 +58,18 @@ class Finetune(Pass, Recipe):
 
     def train(self, model: ir.Model, context: Context, effort: float) -> Outcome:
         """``effort`` scales the default number of epochs."""
-        from onnxshrink.train.imitate import imitate
+        from onnxshrink.train.distill import distill
 
-        recipe = self
+        config = self
         if context.keep_kernels and self.checkpoint is not None:  # Another model than the first.
             path = self.checkpoint.with_name(f"{self.checkpoint.name}.redo")
-            recipe = self.model_copy(update={"checkpoint": path})
-        return imitate(model, context, recipe, effort)
+            config = self.model_copy(update={"checkpoint": path})
+        return distill(model, context, config, effort)
 
 
 def can_train(model: ir.Model, context: Context) -> bool:
     """Whether there are samples, torch, and a torch form for each of the model's operators."""
-    if context.job.fit is None:
+    if context.job.calibration is None:
         return False
     try:
         require_torch(Finetune.name)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.context import Context
-from onnxshrink.graph import fake
+from onnxshrink.calibration.layerwise import LayerwiseCalibrator, can_fit
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, content
-from onnxshrink.graph.layers import Kind, Layer, sift
-from onnxshrink.graph.opset import has_opset, raise_opset
+from onnxshrink.io.opset import has_opset, raise_opset
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Kind, Layer, sift
 from onnxshrink.runtime.equivalence import Reference
-from onnxshrink.runtime.walk import Walk, can_fit
 from onnxshrink.solve.moments import Moments
+from onnxshrink.utils.arrays import Array
 
 ON_A_GRID, TOO_SMALL = "already on a grid", "too small to gain"
 NOT_PACKED = "The model's opset cannot be raised far enough, so each code takes a whole byte."
@@ -49,7 +49,7 @@ def float_weights(model: ir.Model, context: Context) -> tuple[list[list[Layer]],
 
 def _refusal(readers: list[Layer]) -> str | None:
     lead = lead_of(readers)
-    if fake.grid_of(lead.weight):
+    if fake_quant.grid_of(lead.weight):
         return ON_A_GRID
     return unusable(lead) or (None if worth_storing(lead, 8) else TOO_SMALL)
 
@@ -64,7 +64,7 @@ def require_opset(model: ir.Model, context: Context, version: int) -> bool:
     raised = model.clone()
     if not raise_opset(raised, version, context.shapes(model)):
         return False
-    if not Reference(model, context.job.tune.samples).matches(raised):
+    if not Reference(model, context.job.validation.samples).matches(raised):
         return False
     model.graph, model.ir_version = raised.graph, raised.ir_version
     return True
@@ -75,10 +75,12 @@ def _takes_bias(layer: Layer) -> bool:
     return layer.has_bias or layer.node.op_type != "MatMul"
 
 
-def observe(walk: Walk | None, layer: Layer, model: ir.Model) -> Moments | None:
+def observe(
+    calibrator: LayerwiseCalibrator | None, layer: Layer, model: ir.Model
+) -> Moments | None:
     """The layer's moments, if there is data and they can be gathered."""
-    fits = walk is not None and layer.kind is not Kind.OTHER and can_fit(layer, model)
-    moments = walk.moments(layer) if walk and fits else None
+    fits = calibrator is not None and layer.kind is not Kind.OTHER and can_fit(layer, model)
+    moments = calibrator.moments(layer) if calibrator and fits else None
     return moments if moments is None or _takes_bias(layer) else moments.through_origin()
 
 

@@ -3,13 +3,13 @@
 import sys
 from importlib.metadata import EntryPoint, EntryPoints
 
-from onnxshrink import pipeline
+from onnxshrink.pipeline import parsing
 
 
-def install(monkeypatch, kind):
-    """Leave only ``clean``, this pass, and one named ``broken`` whose package is missing."""
+def install(monkeypatch, kind, beside=""):
+    """Leave only ``clean``, these passes, and ``broken``, whose package is missing."""
     monkeypatch.setitem(sys.modules, "a_package", kind)
     places = {kind.name: "a_package", "broken": "a_missing_package:Broken"}
-    points = [EntryPoint(name, place, pipeline.GROUP) for name, place in places.items()]
-    points.append(pipeline.entry_points(group=pipeline.GROUP)["clean"])
-    monkeypatch.setattr(pipeline, "entry_points", lambda group: EntryPoints(points))
+    points = [EntryPoint(name, place, parsing.GROUP) for name, place in places.items()]
+    points += [parsing.entry_points(group=parsing.GROUP)[x] for x in ("clean", *beside.split())]
+    monkeypatch.setattr(parsing, "entry_points", lambda group: EntryPoints(points))

@@ -8,7 +8,7 @@ OPSETS = (7, 9, 10, 11, 12, 13, 14, 17, 18, 21, 23, 25)
 WIDTHS = (5, 16, 24, 32, 48, 64)
 
 
-class Walk:
+class LayerwiseCalibrator:
     """``x`` is the newest value and ``shape`` its shape without the batch: a vector ``(C,)``, a
     sequence ``(T, C)`` or an image ``(C, H, W)``.
     """
@@ -204,7 +204,7 @@ class Walk:
 
 def random_model(seed, samples=160):
     """A model and its inputs. Besides its last value, it may give one from the middle."""
-    walk = Walk(seed)
+    walk = LayerwiseCalibrator(seed)
     others = ("activation", "activation", "affine", "norm", "join", "join", "gate", "branch")
     for _ in range(walk.pick(2, 3, 4)):
         walk.take(walk.layer)

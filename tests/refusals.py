@@ -12,7 +12,7 @@ def refuse(monkeypatch, refuses):
     measure, start, judged, gates = Gate.measure, api.run_pipeline, [], []
 
     def remember(job, *args):
-        gates.append(job.judge)
+        gates.append(job.test)
         return start(job, *args)
 
     def strict(self, model, *args):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from onnxshrink import Report
-from onnxshrink.advice import advice
-from onnxshrink.pipeline import build_pipeline
+from onnxshrink.pipeline.advice import advice
+from onnxshrink.pipeline.parsing import build_pipeline
 
 KEPT = Report.load(Path(__file__).parent / "report/version1.json")
 MISSED = replace(KEPT, quality=replace(KEPT.quality, drop=4.0, passed=False))

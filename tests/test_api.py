@@ -6,10 +6,12 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink import pipeline, verdict
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph import io
-from onnxshrink.graph.layers import find_layers
+from onnxshrink.io import models
+from onnxshrink.io.models import to_proto
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.pipeline import parsing, verdict
+from onnxshrink.runtime import timing
 from tests.cases import CASES
 from tests.helpers import column_error, error, integer_kernels, interface, run, shrink
 from tests.kinds import KINDS
@@ -74,10 +76,10 @@ def test_a_tighter_budget_gives_a_gentler_result():
 
 def test_a_result_that_measures_slower_goes_back_to_float_kernels(monkeypatch):
     def latencies(models, *_):
-        return [1.0, 2.0 if integer_kernels(io.to_proto(models[1])) else 1.0]
+        return [1.0, 2.0 if integer_kernels(to_proto(models[1])) else 1.0]
 
-    monkeypatch.setattr(verdict, "latencies", latencies)
-    monkeypatch.setattr(verdict, "_SLOWER_BY", 0)
+    monkeypatch.setattr(timing, "latencies", latencies)
+    monkeypatch.setattr(verdict, "_NOTICEABLE", 0)
     model, feeds = KINDS["residual_net"]()
     result = onnxshrink.optimize(model, "quant", data=feeds, max_drop=12)
     assert integer_kernels(result.model) == 0
@@ -153,9 +155,9 @@ class Halve(Pass):
 
 
 def test_a_third_partys_pass_is_found_by_entry_point(monkeypatch):
-    extra = EntryPoint("halve", f"{__name__}:Halve", pipeline.GROUP)
-    known = EntryPoints([*pipeline.entry_points(group=pipeline.GROUP), extra])
-    monkeypatch.setattr(pipeline, "entry_points", lambda group: known)
+    extra = EntryPoint("halve", f"{__name__}:Halve", parsing.GROUP)
+    known = EntryPoints([*parsing.entry_points(group=parsing.GROUP), extra])
+    monkeypatch.setattr(parsing, "entry_points", lambda group: known)
     model, feeds = CASES["odd_sizes"]()
     result = shrink(model, "halve:by=4").model
     np.testing.assert_allclose(16 * run(result, feeds)[0], run(model, feeds)[0], atol=1e-4)
@@ -167,7 +169,7 @@ def test_external_data_in_and_out(tmp_path, monkeypatch):
         CASES["gemm_alpha_beta"]()[0], path, save_as_external_data=True, location="model.onnx.data"
     )
     assert error(MODEL, shrink(path, "clean").model, FEEDS) < 1e-5
-    monkeypatch.setattr(io, "INLINE_LIMIT", 1000)
+    monkeypatch.setattr(models, "INLINE_LIMIT", 1000)
     shrink(path, "quant").save(path)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert path.stat().st_size < 5000

@@ -16,8 +16,10 @@ import pytest
 
 import onnxshrink
 from benchmarks.scale import write_stack
-from onnxshrink.graph import external, io, paging, slices
+from onnxshrink.graph import paging
 from onnxshrink.graph.tensors import tensors
+from onnxshrink.io import external, models
+from onnxshrink.layers import slices
 from onnxshrink.runtime.session import Session
 from tests.cases import CASES
 from tests.helpers import ROOT, error, run, shrink
@@ -55,7 +57,7 @@ def big(monkeypatch):
 
 @pytest.fixture
 def split(monkeypatch):
-    monkeypatch.setattr(io, "INLINE_LIMIT", 1000)
+    monkeypatch.setattr(models, "INLINE_LIMIT", 1000)
 
 
 @pytest.mark.parametrize("passes", ["svd:rank=24,quant:mode=static", "quant:bits=3", "clean"])
@@ -144,7 +146,7 @@ def test_one_big_session_lives_at_a_time_and_no_weight_is_held(apart, big, tmp_p
     live, load = weakref.WeakSet(), Session.__init__
 
     def load_alone(session, model, *args, **options):
-        if not io.is_big(model) or not model.graph.inputs:
+        if not models.is_big(model) or not model.graph.inputs:
             load(session, model, *args, **options)
             return
         assert not live
@@ -281,8 +283,9 @@ def test_a_full_disk_leaves_the_old_files(limit, tmp_path):
     code = f"""if True:
         import resource
         from onnxshrink import cli
-        from onnxshrink.graph import io, paging
-        io.INLINE_LIMIT = paging.BIG = {limit}
+        from onnxshrink.io import models
+        from onnxshrink.graph import paging
+        models.INLINE_LIMIT = paging.BIG = {limit}
         resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
         cli.main()"""
     command = [sys.executable, "-B", "-c", code, "optimize", path, path, "--passes", "quant"]

@@ -22,7 +22,7 @@ from markdown_it import MarkdownIt
 import onnxshrink
 from onnxshrink import cli
 from onnxshrink.evaluation.task import Task
-from onnxshrink.pipeline import build_pipeline
+from onnxshrink.pipeline.parsing import build_pipeline
 from tests.doc_examples import provide
 from tests.helpers import ROOT
 

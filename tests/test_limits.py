@@ -9,7 +9,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxshrink.graph.limits import MAX_DEPTH
+from onnxshrink.io.limits import MAX_DEPTH
 from tests.helpers import ROOT, error, shrink
 from tests.stacks import parsed, samples, stack
 

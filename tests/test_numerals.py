@@ -7,9 +7,9 @@ import onnxshrink
 from onnxshrink import Images, UsageError
 from onnxshrink.cli import app
 from onnxshrink.cli.options import parse_shapes
-from onnxshrink.data.pixels import Steps
-from onnxshrink.pipeline import build_pipeline
-from onnxshrink.settings import Settings
+from onnxshrink.core.settings import Settings
+from onnxshrink.data.images.pixels import Steps
+from onnxshrink.pipeline.parsing import build_pipeline
 
 LONG = "9" * 5000
 ARABIC_TWELVE, WIDE_THREE = "\u0661\u0662", "\uff13"

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import onnxshrink
 from onnxshrink.cli import app
-from onnxshrink.graph import io
+from onnxshrink.io import models
 from tests.helpers import shrink
 from tests.stacks import samples, stack
 
@@ -68,7 +68,7 @@ def test_external_data_and_scratch_copies_are_private_throughout(existing, monke
         replace(file, place)
         seen.update(mode(path) & 0o077 for path in folder.iterdir())
 
-    monkeypatch.setattr(io, "INLINE_LIMIT", 1000)
+    monkeypatch.setattr(models, "INLINE_LIMIT", 1000)
     monkeypatch.setattr(Path, "replace", watched)
     result.save(folder / "out.onnx")
     assert seen == {0}

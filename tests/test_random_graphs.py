@@ -12,7 +12,7 @@ import pytest
 
 import onnxshrink
 from onnxshrink.contract import Stage
-from onnxshrink.pipeline import pass_class, pass_names
+from onnxshrink.pipeline.parsing import pass_class, pass_names
 from tests.helpers import error, interface
 from tests.random_graphs import random_model
 

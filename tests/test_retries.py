@@ -3,7 +3,7 @@
 import pytest
 
 import onnxshrink
-from onnxshrink.graph.io import tensor_bytes
+from onnxshrink.io.models import tensor_bytes
 from tests.helpers import error, integer_kernels
 from tests.passes.test_auto import MODEL, NEW, search
 from tests.refusals import refuse, refuse_the_first

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink import pipeline
-from onnxshrink.context import Context
-from onnxshrink.errors import UsageError
-from onnxshrink.graph.layers import Layer, find_layers
-from onnxshrink.job import Job
+from onnxshrink.core.context import Context
+from onnxshrink.core.job import Job
+from onnxshrink.layers.layer import Layer, find_layers
+from onnxshrink.pipeline import parsing
+from onnxshrink.utils.errors import UsageError
 
 
 def applicable(model: ir.Model, job: Job, notes: list[str]) -> dict[str, dict[str, str | None]]:
     """For each pass and each layer with float weights: why the pass cannot take it, or None."""
     context = Context(job, None)
-    cleaned = pipeline.build_pipeline("clean")[0].run(model.clone(), context).model
+    cleaned = parsing.build_pipeline("clean")[0].run(model.clone(), context).model
     layers = find_layers(cleaned)
     found = {}
-    for name in pipeline.pass_names():
+    for name in parsing.pass_names():
         try:
-            kind = pipeline.pass_class(name)
+            kind = parsing.pass_class(name)
         except UsageError as error:  # It was not asked for.
             notes.append(str(error))
             continue

@@ -10,19 +10,18 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxshrink.analysis.divergence import gaps
-from onnxshrink.arrays import Feed
+from onnxshrink.core.job import Job, prepare_job
+from onnxshrink.core.settings import Settings
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import DataSource
-from onnxshrink.errors import ModelError, UsageError
 from onnxshrink.evaluation.catalog import MetricRequest
 from onnxshrink.evaluation.observation import read_config
 from onnxshrink.evaluation.splits import spread
-from onnxshrink.graph import cost, ledger
-from onnxshrink.graph.adopt import adopt_interface
-from onnxshrink.graph.io import ModelSource, load_model, stored_size
-from onnxshrink.graph.recurrent import put_steps_first
-from onnxshrink.job import Job, prepare_job
-from onnxshrink.progress import Track, silent
+from onnxshrink.io.adopt import adopt_interface
+from onnxshrink.io.models import ModelSource, load_model, stored_size
+from onnxshrink.layers import cost, node_costs
+from onnxshrink.layers.recurrent import put_steps_first
+from onnxshrink.pipeline.summary import quality_of, timed_shapes
 from onnxshrink.report.findings import Comparison, Gap
 from onnxshrink.report.record import Figures
 from onnxshrink.runtime.environment import environment
@@ -30,8 +29,9 @@ from onnxshrink.runtime.session import RunError, load_given, loaded
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
 from onnxshrink.runtime.tryout import allows_trimming, try_out
-from onnxshrink.settings import Settings
-from onnxshrink.summary import quality_of, timed_shapes
+from onnxshrink.utils.arrays import Feed
+from onnxshrink.utils.errors import ModelError, UsageError
+from onnxshrink.utils.progress import Track, silent
 
 _TRACED = 16  # Samples on which layers are compared.
 _TIMING = 1.0  # Seconds.
@@ -73,16 +73,18 @@ def compare(
     job = prepare_job(old, data, None, metric, settings, progress, config=config, measuring=True)
     job = _for_both(job, new)
     try:
-        score = job.judge.measure(new, "Running the second model")
-        times = latencies([old, new], job.feed, settings.threads, _TIMING)
+        score = job.test.measure(new, "Running the second model")
+        times = latencies([old, new], [job.feed], settings.threads, _TIMING)
     except RunError as error:
         job.blame_data()
         raise _unfit(error) from error
-    flat = ledger.flattened(old), ledger.flattened(new)
+    flat = node_costs.flattened(old), node_costs.flattened(new)
     layers: list[Gap] = []
-    notes = list(job.judge.samples.notes)
+    notes = list(job.test.samples.notes)
     try:
-        layers = gaps(*flat, spread(job.fit or job.judge.samples, _TRACED).batched(1), tolerance)
+        layers = gaps(
+            *flat, spread(job.calibration or job.test.samples, _TRACED).batched(1), tolerance
+        )
     except RunError as error:
         notes.append(f"The layers could not be compared: {error}")
     if any(True for _ in old.graph.subgraphs()):
@@ -146,9 +148,13 @@ def _for_both(job: Job, new: ir.Model) -> Job:
         session.run(job.feed)
     except RunError as error:
         raise _unfit(error) from error
-    if job.fit and job.fit.tokens and not allows_trimming(spread(job.fit, _TRACED), session):
-        job = replace(job, fit=None)
-    samples = job.judge.samples
+    if (
+        job.calibration
+        and job.calibration.tokens
+        and not allows_trimming(spread(job.calibration, _TRACED), session)
+    ):
+        job = replace(job, calibration=None)
+    samples = job.test.samples
     if samples.batch_size > 1 and not try_out(samples.head(2), session).stackable:
         samples = replace(samples.batched(1), stackable=False)
     fixed = {
@@ -158,7 +164,7 @@ def _for_both(job: Job, new: ir.Model) -> Job:
         if isinstance(dim, int)
     }
     free = (x for x in job.task.free if fixed.isdisjoint((n, a) for n in x for a in x[n]))
-    return replace(job, judge=job.judge.on(samples, replace(job.task, free=tuple(free))))
+    return replace(job, test=job.test.on(samples, replace(job.task, free=tuple(free))))
 
 
 def _unfit(error: RunError) -> ModelError:
@@ -170,4 +176,4 @@ def _unfit(error: RunError) -> ModelError:
 
 def _multiplies(model: ir.Model, feed: Feed) -> int:
     shapes = observe_shapes(model, feed)
-    return sum(cost.node_multiplies(node, shapes) for node in ledger.Ledger(model).layers)
+    return sum(cost.node_multiplies(node, shapes) for node in node_costs.NodeCosts(model).layers)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.runtime.excerpts import Excerpt
+from onnxshrink.utils.arrays import Array
 
 _RELATED = 0.5  # The least correlation of a tensor with its counterpart.
 _TIE = 1.2  # Candidates that leave up to this many times the least unexplained are as good.

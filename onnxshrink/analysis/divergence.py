@@ -12,15 +12,15 @@ import math
 import onnx_ir as ir
 
 from onnxshrink.analysis.counterparts import Match, Pool, error
-from onnxshrink.arrays import Shapes
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph import cost
 from onnxshrink.graph.edit import is_op, name_of
-from onnxshrink.graph.ledger import Ledger
 from onnxshrink.graph.segment import reads
+from onnxshrink.layers import cost
+from onnxshrink.layers.node_costs import NodeCosts
 from onnxshrink.report.findings import Gap
 from onnxshrink.runtime.excerpts import excerpts
 from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.utils.arrays import Shapes
 
 _MEASURES = ("Shape", "Size")  # These read no values.
 _GROWTH = 4  # By how much an error may grow in the layers that undo a rescaling.
@@ -28,12 +28,12 @@ _GROWTH = 4  # By how much an error may grow in the layers that undo a rescaling
 
 def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) -> list[Gap]:
     """The layers of the first model's main graph in order, then its outputs."""
-    book, feed = Ledger(first), samples.first.feed
+    book, feed = NodeCosts(first), samples.first.feed
     shapes, other_shapes = observe_shapes(first, feed), observe_shapes(second, feed)
     spans = {node: _span(node, book, shapes) for node in book.layers if node.graph is first.graph}
     wanted = {name for span in spans.values() for name in span}
     sizes = {shapes[name] for name in wanted if name in shapes}
-    offered = (name_of(value) for node in Ledger(second).nodes for value in node.outputs)
+    offered = (name_of(value) for node in NodeCosts(second).nodes for value in node.outputs)
     ours = excerpts(first, wanted, samples)
     theirs = excerpts(second, {n for n in offered if other_shapes.get(n) in sizes}, samples)
     pools = {
@@ -77,7 +77,7 @@ def _judge(node: ir.Node, match: Match | None, ahead: float, tolerance: float) -
     return Gap(name_of(node), node.op_type, match.counterpart, off, rescaled, off > tolerance)
 
 
-def _span(layer: ir.Node, book: Ledger, shapes: Shapes) -> list[str]:
+def _span(layer: ir.Node, book: NodeCosts, shapes: Shapes) -> list[str]:
     """A layer's output, and what bias, scales, activation and reshapes make of it."""
     values = [next((value for value in layer.outputs if value.name), layer.outputs[0])]
     while (node := _reader(value := values[-1])) is not None and node not in book.layers:

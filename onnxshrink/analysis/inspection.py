@@ -6,19 +6,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from onnxshrink.analysis.applicable import applicable
+from onnxshrink.core.job import prepare_job
+from onnxshrink.core.settings import Settings
 from onnxshrink.data.sources import DataSource
-from onnxshrink.graph import cost, ledger
-from onnxshrink.graph.io import ModelSource, load_model, stored_size
-from onnxshrink.job import prepare_job
-from onnxshrink.progress import silent
+from onnxshrink.io.models import ModelSource, load_model, stored_size
+from onnxshrink.layers import cost, node_costs
+from onnxshrink.pipeline.summary import timed_shapes
 from onnxshrink.report.findings import Inspection, LayerCost, OperatorCost, Reach
 from onnxshrink.report.record import Figures
 from onnxshrink.runtime.attribution import Times, layer_times
 from onnxshrink.runtime.environment import environment
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.timing import latencies
-from onnxshrink.settings import Settings
-from onnxshrink.summary import timed_shapes
+from onnxshrink.utils.progress import silent
 
 
 def inspect(
@@ -38,11 +38,11 @@ def inspect(
     original = load_model(model)
     size = stored_size(model, original)
     job = prepare_job(original, data, None, "error", settings, silent, config={}, measuring=True)
-    flat = ledger.flattened(original)
-    book, shapes = ledger.Ledger(flat), observe_shapes(flat, job.feed)
+    flat = node_costs.flattened(original)
+    book, shapes = node_costs.NodeCosts(flat), observe_shapes(flat, job.feed)
     work = {node: cost.node_multiplies(node, shapes) for node in book.layers}
     times = layer_times(flat, work, job.feed, settings.threads)
-    (latency,) = latencies([original], job.feed, settings.threads)
+    (latency,) = latencies([original], [job.feed], settings.threads)
     notes: list[str] = []
     reasons = applicable(flat, job, notes)
     layers = [
@@ -73,7 +73,7 @@ def inspect(
     )
 
 
-def _others(book: ledger.Ledger, times: Times) -> list[OperatorCost]:
+def _others(book: node_costs.NodeCosts, times: Times) -> list[OperatorCost]:
     stored: Counter[str] = Counter()
     for node in set(book.nodes).difference(book.layers):
         stored[node.op_type] += book.bytes[node]

@@ -1,1 +1,1 @@
-"""What the samples show of a model's inside."""
+"""What the samples show of a model's inside: activations, their moments, and sensitivity."""

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_constant, is_op
-from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import reads, subgraphs
+from onnxshrink.layers.layer import Kind, Layer, layers_of
 
 UNKNOWN_SCALE = "reads features of unknown scale, which no sample shows"
 #: Parts of the names of operators after which all features have a known scale.

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnxshrink.arrays import Array
+from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.data.padding import draw_positions
 from onnxshrink.evaluation.endings import with_scores
 from onnxshrink.evaluation.gate import WORST, Gate, assess, estimated_error
 from onnxshrink.evaluation.pairs import Pair, numbered
 from onnxshrink.graph.edit import name_of
-from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.graph.lengths import deciding_lengths
-from onnxshrink.graph.rows import channel_rows
-from onnxshrink.runtime.frontier import Frontier
+from onnxshrink.layers.layer import Layer, layers_by_name
+from onnxshrink.layers.rows import channel_rows
+from onnxshrink.utils.arrays import Array
 
 #: Each probe runs the rest of the model, so deeper models probe only this many layers.
 MAX_PROBES = 96
@@ -37,13 +37,13 @@ def sensitivities(gate: Gate, layers: Sequence[Layer], seed: int) -> dict[str, f
     reachable = [layer for layer in layers if layer.node.graph is model.graph]
     probed = reachable[:: -(-len(reachable) // MAX_PROBES) or 1]
     rng = np.random.default_rng(seed)
-    frontier, batches = Frontier(model, gate.samples), list(gate.samples)
+    cache, batches = ActivationCache(model, gate.samples), list(gate.samples)
     for layer in gate.track(probed, "Probing sensitivity"):
-        (outputs,) = frontier.fetch(layer.output)
-        frontier.fork({layer.output: _disturbance(layer, outputs, frontier.masks, rng)})
+        (outputs,) = cache.fetch(layer.output)
+        cache.fork({layer.output: _disturbance(layer, outputs, cache.masks, rng)})
     names = {name for metric in metrics for name in metric.outputs}
     read = [x for x in model.graph.outputs if name_of(x) in names and not x.is_initializer()]
-    spools = dict(zip(map(name_of, read), frontier.fetch(*read), strict=True))
+    spools = dict(zip(map(name_of, read), cache.fetch(*read), strict=True))
 
     def pairs(probe: int) -> Iterator[Pair]:
         def run(index: int) -> dict[str, Array]:

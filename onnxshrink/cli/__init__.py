@@ -14,7 +14,7 @@ from onnxshrink.cli.distill import distill
 from onnxshrink.cli.inspect import inspect
 from onnxshrink.cli.optimize import optimize
 from onnxshrink.cli.passes import list_passes
-from onnxshrink.errors import InputError
+from onnxshrink.utils.errors import InputError
 
 EXIT_BAD_INPUT = 2
 _OUT_OF_MEMORY = "The model or its inputs do not fit in memory. Use smaller inputs or more memory."

@@ -21,7 +21,7 @@ from typing import Annotated, Any
 
 from onnxshrink.cli.options import integer, option
 from onnxshrink.data.functions import split_function
-from onnxshrink.errors import UsageError
+from onnxshrink.utils.errors import UsageError
 
 _SOURCES = ("data", "eval_data")
 # Each is named as the argument of ``Images`` or ``Text`` that it sets.
@@ -77,7 +77,7 @@ def _described(
     paths: dict[str, Path], images: dict[str, Any], text: dict[str, Any]
 ) -> dict[str, Any]:
     """Each path that holds images or text, with its options. Arrays are taken as they are."""
-    from onnxshrink.data.images import Images, holds_images
+    from onnxshrink.data.images.folder import Images, holds_images
     from onnxshrink.data.text import Text, holds_text
 
     sources: dict[str, Any] = {}

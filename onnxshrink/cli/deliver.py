@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from onnxshrink.errors import BudgetError, UsageError
-from onnxshrink.files import check_writable
-from onnxshrink.ranks import rank
+import onnxshrink
+from onnxshrink.utils.errors import UsageError
+from onnxshrink.utils.files import check_writable
+from onnxshrink.utils.torchrun import rank
 
 if TYPE_CHECKING:
-    from onnxshrink.progress import Track
-    from onnxshrink.result import Result
+    from onnxshrink.pipeline.result import Result
+    from onnxshrink.utils.progress import Track
 
 EXIT_BUDGET = 3
 
@@ -30,7 +31,7 @@ def deliver(
 ) -> None:
     """Do the work, then write and show the result; or, past the budget, its rejected sibling."""
     from onnxshrink.report import terminal
-    from onnxshrink.report.record import check_report_path
+    from onnxshrink.report.document import check_report_path
 
     check_writable(out)
     rejected = out.with_name(f"{out.name.removesuffix('.onnx')}.rejected.onnx")
@@ -41,7 +42,7 @@ def deliver(
     with terminal.progress_bars() as track:
         try:
             result = work(track)
-        except BudgetError as error:
+        except onnxshrink.BudgetError as error:
             result, rejection, out = error.result, error, rejected
     if rank() != 0:  # Under torchrun one process writes, and gives the exit code.
         return

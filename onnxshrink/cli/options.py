@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from onnxshrink import numerals
-from onnxshrink.errors import UsageError
+from onnxshrink.utils import numerals
+from onnxshrink.utils.errors import UsageError
 
 
 def option(text: str, metavar: str | None = None) -> Any:
@@ -69,7 +69,7 @@ def parse_shapes(texts: list[str] | None, model: Path) -> dict[str, tuple[int, .
     if "" not in shapes:
         return shapes
     from onnxshrink.data.signature import inputs_of
-    from onnxshrink.graph.io import load_model
+    from onnxshrink.io.models import load_model
 
     if sum(not _parse_shape(text)[0] for text in texts or ()) > 1:
         raise UsageError("Several input shapes need names. Write each as name:1,3,224,224.")

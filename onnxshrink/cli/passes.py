@@ -11,6 +11,7 @@ def list_passes(
     name: Annotated[str | None, typer.Argument(help="A pass whose options to show.")] = None,
 ) -> None:
     """List the passes, or show the options of one."""
-    from onnxshrink.report import pass_tables, terminal
+    from onnxshrink.cli import pass_tables
+    from onnxshrink.report import terminal
 
     terminal.show(pass_tables.all_passes() if name is None else pass_tables.one_pass(name))

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxshrink.errors import InputError
+from onnxshrink.utils.errors import InputError
 
 
 def split_function(spec: str | Path) -> tuple[Path, str] | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.errors import DataError
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 IGNORED = -100  # The label of a position that does not count, as in torch.
 _SATURATED = 6e-6  # Nearer than this to 0 or 1, float32 keeps too few digits of a Sigmoid.

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onnxshrink.errors import DataError
+from onnxshrink.utils.errors import DataError
 
 _HIDDEN = (".", "__MACOSX")
 

@@ -12,9 +12,9 @@ from typing import IO
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.listing import reading
-from onnxshrink.errors import DataError, InputError
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError, InputError
 
 
 class Column:

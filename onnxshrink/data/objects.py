@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.records import Named, from_feeds, from_stacked, wanted
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import LABELS, Input, quoted, required_inputs
-from onnxshrink.errors import DataError
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 
 def from_object(source: Any, inputs: list[Input]) -> Samples:

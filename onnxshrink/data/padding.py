@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
+from onnxshrink.utils.arrays import Array, Feed
 
 
 class Padding(NamedTuple):

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from onnxshrink.data import images, text
+from onnxshrink.data import text
+from onnxshrink.data.images.folder import SUFFIXES, Images, holds_images
 from onnxshrink.data.listing import files_in, subfolders
 from onnxshrink.data.npz import open_npy, open_npz
 from onnxshrink.data.protos import input_files, read_test_set
 from onnxshrink.data.records import Named, from_feeds, from_stacked, wanted
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import LABELS, Input, quoted, required_inputs
-from onnxshrink.errors import DataError
+from onnxshrink.utils.errors import DataError
 
 _NEEDS_TOKENIZER = "holds text. Give its tokenizer.json with --tokenizer, or use onnxshrink.Text."
 _REFUSED = {
@@ -22,7 +23,7 @@ _REFUSED = {
         (".pkl", ".pickle", ".pt", ".pth", ".joblib"),
         "is a pickle, and those are never loaded. Save the arrays with numpy.savez.",
     ),
-    **dict.fromkeys(images.SUFFIXES, "is a single image. Give a folder of images."),
+    **dict.fromkeys(SUFFIXES, "is a single image. Give a folder of images."),
     **dict.fromkeys(text.TABLES, text.IS_A_TABLE),
     ".txt": _NEEDS_TOKENIZER,
     ".pb": "is a single tensor. Give the folder that holds the test_data_set_N folders.",
@@ -57,8 +58,8 @@ def _from_folder(folder: Path, inputs: list[Input]) -> Samples:
     if feeds := [part for part in (folder, *subfolders(folder)) if input_files(part)]:
         feeds.sort(key=lambda part: (len(part.name), part.name))
         return from_feeds((read_test_set(part, inputs) for part in feeds), inputs)
-    if images.holds_images(folder):
-        return images.Images(folder).load(required_inputs(inputs))
+    if holds_images(folder):
+        return Images(folder).load(required_inputs(inputs))
     samples = from_feeds(_subfolder_feeds(folder, inputs), inputs)
     if not samples and text.holds_text(folder) and any(s.dtype.kind == "i" for s in inputs):
         raise DataError(f"{folder} {_NEEDS_TOKENIZER}")

@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.listing import files_in, reading
 from onnxshrink.data.records import Named
 from onnxshrink.data.signature import Input, quoted, required_inputs
-from onnxshrink.errors import DataError
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 
 def input_files(folder: Path) -> list[Path]:

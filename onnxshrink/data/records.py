@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.npz import Column
 from onnxshrink.data.samples import Batch, Caption, Captions, OnDemand, Samples
 from onnxshrink.data.signature import (
@@ -21,7 +20,8 @@ from onnxshrink.data.signature import (
     required_inputs,
 )
 from onnxshrink.data.spool import Spool
-from onnxshrink.errors import DataError
+from onnxshrink.utils.arrays import Array, Feed
+from onnxshrink.utils.errors import DataError
 
 #: Arrays by name, and where they are from.
 Named: TypeAlias = tuple[dict[str, Array], str]

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
-from onnxshrink.data.classes import Classes
+from onnxshrink.data.images.classes import Classes
 from onnxshrink.data.padding import Padding
+from onnxshrink.utils.arrays import Array, Feed
 
 _GLANCE = 64
 

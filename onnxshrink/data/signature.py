@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Feed
-from onnxshrink.errors import DataError, ModelError
+from onnxshrink.utils.arrays import Array, Feed
+from onnxshrink.utils.errors import DataError, ModelError
 
 LABELS = "labels"
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.functions import split_function, user_function
-from onnxshrink.data.images import Images
+from onnxshrink.data.images.folder import Images
 from onnxshrink.data.objects import from_object
 from onnxshrink.data.paths import from_path
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import Input, required_inputs
 from onnxshrink.data.text import Text
-from onnxshrink.errors import DataError
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 
 class _Reader(Protocol):

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from onnxshrink.files import no_scratch_space
+from onnxshrink.utils.files import no_scratch_space
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Feed, Shapes
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import Input, inputs_of
 from onnxshrink.data.spool import Spool
-from onnxshrink.errors import UsageError
+from onnxshrink.utils.arrays import Array, Feed, Shapes
+from onnxshrink.utils.errors import UsageError
 
 _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 64, 224, 3
 #: Of one made-up input, of which up to 128 are kept.

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxshrink import numerals
-from onnxshrink.arrays import Array
 from onnxshrink.data.listing import file_or_member, files_in, lines_of, reading
 from onnxshrink.data.padding import Padding
 from onnxshrink.data.records import too_few_for_a_batch
@@ -20,8 +18,10 @@ from onnxshrink.data.samples import Batch, Caption, OnDemand, Samples
 from onnxshrink.data.signature import Input
 from onnxshrink.data.spool import Spool
 from onnxshrink.data.text_input import text_input
-from onnxshrink.errors import DataError, UsageError
-from onnxshrink.extras import require
+from onnxshrink.utils import numerals
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError, UsageError
+from onnxshrink.utils.extras import require
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.signature import Input
-from onnxshrink.errors import DataError
+from onnxshrink.utils.arrays import Array, Feed
+from onnxshrink.utils.errors import DataError
 
 # The first that matches counts.
 _ROLES = {

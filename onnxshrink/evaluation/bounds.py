@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 #: The chance that a search's result is over budget, summed over all its looks at the test split.
 RISK = 0.05

@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import TypeAlias
 
-from onnxshrink.errors import UsageError
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.metrics.boxes import Boxes
 from onnxshrink.evaluation.metrics.changes import Changes
@@ -25,6 +24,7 @@ from onnxshrink.evaluation.metrics.ranking import Ranking
 from onnxshrink.evaluation.metrics.spans import Spans
 from onnxshrink.evaluation.metrics.top1 import Top1
 from onnxshrink.evaluation.observation import Observation, Output
+from onnxshrink.utils.errors import UsageError
 
 #: ``auto``, a metric's name, ``FILE.py:FUNC``, a score of the user's, or a metric.
 MetricRequest: TypeAlias = str | ScoreFunction | Metric

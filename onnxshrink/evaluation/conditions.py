@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from onnxshrink.arrays import Feed
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import row_count
+from onnxshrink.utils.arrays import Feed
 
 Run: TypeAlias = Callable[[Feed], dict[str, Any]]
 Steps: TypeAlias = Callable[[Sequence[int]], Any]  #: Wraps a long loop, to show its progress.

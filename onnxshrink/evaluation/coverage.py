@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.metrics.decisions import RARE
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _SHOWN = 15  # Samples of a class that put about three into each held-out split.
 #: With this many samples of scarce classes, the held-out splits show how such classes fare.

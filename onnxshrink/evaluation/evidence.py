@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.bounds import interval
+from onnxshrink.utils.arrays import Array
 
 _NOISE = 1e-9  # A limit of zero allows this much.
 

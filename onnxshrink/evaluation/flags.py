@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.data.text_input import role_of
 from onnxshrink.evaluation.conditions import OnDerivedInputs
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.splits import spread
+from onnxshrink.utils.arrays import Array
 
 _LEAST, _GLANCE = 16, 512  # Samples that show a column to be constant.
 _WORK, _FEWEST, _MOST = 1e11, 8, 256  # Multiplies for the derived samples, and their number.

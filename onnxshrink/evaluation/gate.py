@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Shapes
 from onnxshrink.data.padding import without_padding
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.spool import Spool
-from onnxshrink.errors import DataError
 from onnxshrink.evaluation.bounds import RISK
 from onnxshrink.evaluation.conditions import Condition, OnSamples, Run
 from onnxshrink.evaluation.endings import with_scores
@@ -28,8 +26,10 @@ from onnxshrink.evaluation.pairs import Broken, Pair, numbered, row_count
 from onnxshrink.evaluation.rollouts import Rollout, rollout
 from onnxshrink.evaluation.sizes import other_sizes
 from onnxshrink.evaluation.task import Task
-from onnxshrink.progress import Track
 from onnxshrink.runtime.session import RunError, Session, as_array
+from onnxshrink.utils.arrays import Array, Shapes
+from onnxshrink.utils.errors import DataError
+from onnxshrink.utils.progress import Track
 
 BUDGET = 0.05**2
 WORST = 1e4  # The estimated error of a probe that breaks the outputs altogether.

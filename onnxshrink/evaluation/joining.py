@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Batch
 from onnxshrink.evaluation.conditions import Step
 from onnxshrink.evaluation.pairs import row_count, samples_first
+from onnxshrink.utils.arrays import Array
 
 _ENTRIES, _STEPS = 1 << 16, 256  # The most that a group holds.
 

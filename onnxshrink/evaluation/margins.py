@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 RIVALS = 8
 _LARGEST = 1e4  # Margins are cut here, so that a masked class is no infinity.

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.samples import Batch
 from onnxshrink.evaluation.endings import Ending
 from onnxshrink.evaluation.pairs import Pair, numbered, row_count, samples_first
 from onnxshrink.graph.edit import is_op
 from onnxshrink.runtime.session import as_array
+from onnxshrink.utils.arrays import Array
 
 _POOLING = "1_Pooling/config.json"  # Of sentence-transformers.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Batch
 from onnxshrink.runtime.session import as_array
+from onnxshrink.utils.arrays import Array, Feed
 
 
 class Broken(Exception):

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Batch, OnDemand, Samples
 from onnxshrink.data.spool import Spool
 from onnxshrink.data.text_input import role_of
@@ -19,6 +18,7 @@ from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import row_count
 from onnxshrink.evaluation.state import Link
 from onnxshrink.runtime.session import RunError
+from onnxshrink.utils.arrays import Array, Feed
 
 _LEAST_STEPS, _MOST_STEPS = 100, 400
 _JUDGED = 32  # Steps, evenly spread over the later half.

@@ -13,7 +13,6 @@ from typing import TypeAlias
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from onnxshrink.arrays import Array, Feed, Shapes
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import Input
 from onnxshrink.data.spool import Spool
@@ -22,6 +21,7 @@ from onnxshrink.evaluation.conditions import OnDerivedInputs, Run
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.splits import spread
 from onnxshrink.runtime.session import RunError, as_array
+from onnxshrink.utils.arrays import Array, Feed, Shapes
 
 #: For each input, its axes that change size together: one for a sequence, more for an image.
 Axes: TypeAlias = dict[str, tuple[int, ...]]

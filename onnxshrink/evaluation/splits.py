@@ -7,7 +7,7 @@ import hashlib
 import numpy as np
 
 from onnxshrink.data.samples import Samples
-from onnxshrink.errors import DataError
+from onnxshrink.utils.errors import DataError
 
 TEST_SHARE, VALIDATION_SHARE = 0.2, 0.2
 # Work is counted in multiplies, not seconds, so that the same seed gives the same file.

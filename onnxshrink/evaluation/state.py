@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import Input
+from onnxshrink.utils.arrays import Array, Feed
 
 #: Words that tell the old state from the new, and nothing else.
 _WHEN = r"past|present|key_values|new|next|prev(ious)?|old|init(ial)?|final|last|updated|cur(rent)?"

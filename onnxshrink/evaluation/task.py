@@ -16,7 +16,6 @@ import onnx_ir as ir
 
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.data.signature import inputs_of
-from onnxshrink.errors import UsageError
 from onnxshrink.evaluation.catalog import Asked, recognized, requested
 from onnxshrink.evaluation.conditions import Run
 from onnxshrink.evaluation.endings import SOFTMAX, ending_of, scores_name, with_scores
@@ -38,6 +37,7 @@ from onnxshrink.evaluation.splits import spread
 from onnxshrink.evaluation.state import Link, find_links
 from onnxshrink.graph.edit import name_of
 from onnxshrink.runtime.session import RunError, Session, as_array
+from onnxshrink.utils.errors import UsageError
 
 _GLANCE_WORK, _GLANCE_LEAST, _GLANCE_MOST = 1.2e11, 16, 256  # Multiplies, and samples.
 #: Past the first of these numbers of output entries 8 samples show enough, and past the second 2.

@@ -1,1 +1,1 @@
-"""The model as a graph: loading, layers, edits, costs and lowering."""
+"""The model as a graph: reading and editing it, and the shapes of its tensors."""

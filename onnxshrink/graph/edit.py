@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxshrink.arrays import Array
 from onnxshrink.graph.paging import page_out
+from onnxshrink.utils.arrays import Array
 
 CONTRIB = "com.microsoft"
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 #: A model with more bytes of weights than this is big, and so is all that is made from it.
 BIG = 500_000_000

@@ -13,10 +13,10 @@ import jinja2
 from onnxshrink.report import wording
 
 if TYPE_CHECKING:
-    from onnxshrink.report.record import Report
+    from onnxshrink.report.record import RunRecord
 
 
-def render_page(report: Report) -> str:
+def render_page(report: RunRecord) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

@@ -17,7 +17,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from onnxshrink.report.wording import printable
 
 if TYPE_CHECKING:
-    from onnxshrink.report.record import Point
+    from onnxshrink.contract import Point
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#8a929c"
 _WIDE = 30  # Costs that differ by more than this factor get a logarithmic axis.

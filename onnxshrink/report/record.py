@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
-import os
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
-
-from onnxshrink.errors import UsageError
-from onnxshrink.files import staged
+from onnxshrink.contract import Point
+from onnxshrink.utils.arrays import Drop, Measure
 
 #: Rises when a field goes or changes its meaning. A new field has a default, so old files open.
 FORMAT_VERSION = 1
-
-# JSON has only null for what is not finite.
-Drop = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
-Measure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 
 
 class Record:
@@ -97,17 +88,6 @@ class Quality:
 
 
 @dataclass(frozen=True)
-class Point:
-    """A model that a search has built and measured."""
-
-    label: str
-    bytes: int
-    latency_ms: float
-    drop: Drop  #: The upper bound on the samples that steer.
-    chosen: bool = False
-
-
-@dataclass(frozen=True)
 class PassRecord:
     spec: str
     seconds: float
@@ -123,7 +103,7 @@ class PassRecord:
 
 
 @dataclass(frozen=True)
-class Report(Record):
+class RunRecord(Record):
     before: Figures
     after: Figures
     quality: Quality
@@ -135,42 +115,4 @@ class Report(Record):
     settings: dict[str, Any]
     environment: dict[str, str]
     seconds: float
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Report:
-        """Read a JSON report that this version or an earlier one has saved."""
-        try:
-            data = json.loads(Path(path).read_bytes())
-        except OSError as error:
-            raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path} is no JSON: {error}. Give a .json report.") from error
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if not isinstance(version, int):
-            raise UsageError(f"{path} has no format_version. Give a file that --report wrote.")
-        if version > FORMAT_VERSION:
-            raise UsageError(f"{path} has the newer format {version}. Upgrade onnxshrink.")
-        try:
-            return TypeAdapter(cls).validate_python(data)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise UsageError(
-                f"{path} is no whole report: {'.'.join(map(str, fault['loc']))}: {fault['msg']}. "
-                "Give a file that --report wrote."
-            ) from None
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write ``FILE.json`` or ``FILE.html`` atomically."""
-        from onnxshrink.report.page import render_page
-
-        path = Path(path)
-        check_report_path(path)
-        as_json = path.suffix.lower() == ".json"
-        text = self.to_json() if as_json else render_page(self)
-        with staged(path) as scratch:
-            scratch.write_text(text, encoding="utf-8")
-
-
-def check_report_path(path: Path) -> None:
-    if path.suffix.lower() not in (".json", ".html"):
-        raise UsageError(f"Cannot tell the format of the report {path}. End it in .json or .html.")
+    timed_samples: int = 1  #: Over which latency is the mean. The first has ``input_shapes``.

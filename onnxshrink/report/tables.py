@@ -14,7 +14,7 @@ from rich.text import Text
 from onnxshrink.report import wording
 
 if TYPE_CHECKING:
-    from onnxshrink.report.record import Quality, Report
+    from onnxshrink.report.record import Quality, RunRecord
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -63,7 +63,7 @@ def notes(texts: Iterable[str]) -> Iterator[Text]:
     return (plain(f"Note: {text}", "yellow") for text in texts)
 
 
-def summary(report: Report) -> Iterator[RenderableType]:
+def summary(report: RunRecord) -> Iterator[RenderableType]:
     yield table(
         *("Pass", "Time", "Weights", "Changed"),
         rows=[

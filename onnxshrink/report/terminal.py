@@ -11,11 +11,11 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.text import Text
 
-from onnxshrink.progress import T, Track
-from onnxshrink.ranks import rank
 from onnxshrink.report import tables
-from onnxshrink.report.record import Report
+from onnxshrink.report.record import RunRecord
 from onnxshrink.report.wording import printable
+from onnxshrink.utils.progress import T, Track
+from onnxshrink.utils.torchrun import rank
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def show(parts: Iterable[RenderableType]) -> None:
         console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def show_report(report: Report, out: Path) -> None:
+def show_report(report: RunRecord, out: Path) -> None:
     show([*tables.summary(report), tables.plain(f"Wrote {out} in {report.seconds:.1f} s.")])
 
 

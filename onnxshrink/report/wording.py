@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rich import filesize
 
 if TYPE_CHECKING:
-    from onnxshrink.report.record import Check, Figures, PassRecord, Quality, Report
+    from onnxshrink.report.record import Check, Figures, PassRecord, Quality, RunRecord
 
 CHECK_HEADERS = "Output", "Check", "Drop", "At most", "Limit", "Unit"
 _WORTH_MORE_SAMPLES = 1.05
@@ -128,21 +128,22 @@ def metric_line(quality: Quality) -> str:
     return f"Metric: {quality.metric} ({quality.reason})."
 
 
-def timing_line(threads: int, input_shapes: dict[str, list[int]]) -> str:
+def timing_line(threads: int, input_shapes: dict[str, list[int]], samples: int = 1) -> str:
     shapes = ", ".join(f"{name} {shape}" for name, shape in input_shapes.items())
-    return f"Timed with {threads} thread(s) at {shapes}."
+    where = f"on {samples} samples such as" if samples > 1 else "at"
+    return f"Timed with {threads} thread(s) {where} {shapes}."
 
 
-def circumstances(report: Report) -> list[str]:
+def circumstances(report: RunRecord) -> list[str]:
     return [
         *filter(None, [verdict_line(report.quality)]),
         metric_line(report.quality),
         f"Integer kernels: {report.integer_layers} of {report.compute_layers} layers.",
-        timing_line(report.settings["threads"], report.input_shapes),
+        timing_line(report.settings["threads"], report.input_shapes, report.timed_samples),
     ]
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: RunRecord) -> list[str]:
     return [*(note for each in report.passes for note in each.notes), *report.notes]
 
 

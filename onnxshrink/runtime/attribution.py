@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxshrink.arrays import Feed
 from onnxshrink.runtime.profile import NodeTime, profile
 from onnxshrink.runtime.session import Loaded
+from onnxshrink.utils.arrays import Feed
 
 _MARK = re.compile(r"<#(\d+)#>")
 #: Operators that onnxruntime puts around layers and names after them, but that hold none.

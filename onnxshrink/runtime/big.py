@@ -19,14 +19,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.files import no_scratch_space
-from onnxshrink.graph import paging, slices
+from onnxshrink.graph import paging
 from onnxshrink.graph.edit import content, is_constant, is_op, name_of, remove_unused, required
 from onnxshrink.graph.expressions import computing, constant_expressions
-from onnxshrink.graph.external import Writer
 from onnxshrink.graph.protos import serialize
 from onnxshrink.graph.tensors import replace_tensors
+from onnxshrink.io.external import Writer
+from onnxshrink.layers import slices
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.files import no_scratch_space
 
 Evaluate: TypeAlias = Callable[[ir.Model], dict[str, Any] | None]
 

@@ -9,12 +9,12 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.graph.randomness import random_nodes
 from onnxshrink.graph.tensors import tensors
 from onnxshrink.runtime.session import RunError, Session, as_array
+from onnxshrink.utils.arrays import Array, Feed
 
 #: The RMS error that float rounding may cause, as a share of an output's spread.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.padding import draw_positions
 from onnxshrink.data.samples import Samples
 from onnxshrink.runtime.session import Session
+from onnxshrink.utils.arrays import Array
 
 _ENTRIES = 1 << 15  # Per tensor, over all samples.
 

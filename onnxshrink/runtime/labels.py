@@ -13,11 +13,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.data.classes import NO_FOLDER, Classes
+from onnxshrink.data.images.classes import NO_FOLDER, Classes
 from onnxshrink.data.labels import IGNORED, are_probabilities, as_logits
 from onnxshrink.data.samples import OnDemand, Samples
 from onnxshrink.runtime.session import RunError, Session
+from onnxshrink.utils.arrays import Array
 
 _GLANCE = 96  # Images that the original is asked about.
 _ABOVE_CHANCE = 0.5  # Of the way from chance to all right.

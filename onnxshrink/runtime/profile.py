@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from onnxshrink.arrays import Feed
 from onnxshrink.graph.edit import name_of
 from onnxshrink.runtime.session import Loaded, Session, read_dump
+from onnxshrink.utils.arrays import Feed
 
 _LEAST_RUNS, _MOST_RUNS = 3, 50
 _MOST_EVENTS = 20_000  # Each takes about a kilobyte of JSON.

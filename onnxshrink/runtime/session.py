@@ -16,14 +16,14 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnxshrink.arrays import Array, Feed
-from onnxshrink.errors import ModelError, UsageError
-from onnxshrink.files import no_scratch_space
-from onnxshrink.graph.cost import INTEGER_KERNELS
-from onnxshrink.graph.io import is_big, tensor_bytes, without_weights
 from onnxshrink.graph.protos import deserialize
 from onnxshrink.graph.randomness import seeded
+from onnxshrink.io.models import is_big, tensor_bytes, without_weights
+from onnxshrink.layers.cost import INTEGER_KERNELS
 from onnxshrink.runtime.big import on_disk
+from onnxshrink.utils.arrays import Array, Feed
+from onnxshrink.utils.errors import ModelError, UsageError
+from onnxshrink.utils.files import no_scratch_space
 
 VERSION: str = ort.__version__
 #: The environment variable that lists libraries of custom operators.

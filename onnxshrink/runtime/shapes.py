@@ -6,9 +6,9 @@ import re
 
 import onnx_ir as ir
 
-from onnxshrink.arrays import Feed, Shapes
 from onnxshrink.graph.edit import Editor, is_op, name_of
 from onnxshrink.runtime.session import Session
+from onnxshrink.utils.arrays import Feed, Shapes
 
 _TENSOR_OR_NOT = ("If", "Loop", "Identity", "OptionalGetElement")
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.padding import Padding, mask_names, without_padding
 from onnxshrink.data.records import taken_apart
 from onnxshrink.data.samples import OnDemand, Samples
-from onnxshrink.errors import DataError
 from onnxshrink.runtime.labels import with_labels
 from onnxshrink.runtime.session import RunError, Session, as_array
+from onnxshrink.utils.arrays import Array, Feed
+from onnxshrink.utils.errors import DataError
 
 _SEARCHED = 256  # Samples in which a padded one is looked for.
 _TOLERANCE = 1e-2

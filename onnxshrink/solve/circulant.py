@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnxshrink.arrays import Array
 from onnxshrink.solve.moments import solve_positive
+from onnxshrink.utils.arrays import Array
 
 _ALL_BLOCKS_UP_TO = 64
 _RIDGE = 1e-6  # For entries of a vector that fall wholly into the padding.

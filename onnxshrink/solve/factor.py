@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import fft, linalg
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 
 def _whiten(weight: Array, covariance: Array | None) -> Array:

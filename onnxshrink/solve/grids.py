@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 #: Takes row ``k`` of a matrix, as ``(groups, outputs)``, to the grid. Each row is asked for once.
 Snap: TypeAlias = Callable[[int, Array], Array]
@@ -22,7 +22,7 @@ PAIR_LIMIT = 128
 
 
 @dataclass(frozen=True)
-class IntGrid:
+class QuantParams:
     """Whole multiples of a scale, for a ``(groups, inputs, outputs)`` matrix."""
 
     scale: Array  #: float32, ``(groups, blocks, outputs)`` or ``(1, 1, 1)``.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 #: The pull toward the old weights, as a share of the mean variance of the inputs.
 DAMPING = 0.01

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.solve.scales import power_of_two
+from onnxshrink.utils.arrays import Array
 
 RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile", "entropy"]
 
@@ -24,7 +24,7 @@ _CLIPPING_HARM = 16.0
 
 
 @dataclass(frozen=True)
-class Sketch:
+class ActivationStats:
     """A tensor over many samples: some of its channel vectors, and its channels' extremes."""
 
     rows: Array  #: ``(rows, channels)``, drawn evenly.
@@ -43,23 +43,25 @@ class Sketch:
         reach: Array = np.maximum(self.highs.max(axis=0), -self.lows.min(axis=0))
         return reach
 
-    def half(self) -> Sketch:
+    def half(self) -> ActivationStats:
         """With the extremes of every other part only."""
-        return Sketch(self.rows, self.lows[::2], self.highs[::2], self.seen // 2)
+        return ActivationStats(self.rows, self.lows[::2], self.highs[::2], self.seen // 2)
 
-    def pooled(self) -> Sketch:
+    def pooled(self) -> ActivationStats:
         """With all samples as one part."""
         lows, highs = self.lows.min(axis=0, keepdims=True), self.highs.max(axis=0, keepdims=True)
-        return Sketch(self.rows, lows, highs, self.seen)
+        return ActivationStats(self.rows, lows, highs, self.seen)
 
-    def divided(self, scales: Array) -> Sketch:
+    def divided(self, scales: Array) -> ActivationStats:
         """The sketch of the tensor with each channel divided by a positive number."""
-        return Sketch(self.rows / scales, self.lows / scales, self.highs / scales, self.seen)
+        return ActivationStats(
+            self.rows / scales, self.lows / scales, self.highs / scales, self.seen
+        )
 
-    def floored(self, floor: Array) -> Sketch:
+    def floored(self, floor: Array) -> ActivationStats:
         """The sketch of the tensor with each channel raised to at least its ``floor``."""
         rows, lows, highs = (np.maximum(a, floor) for a in (self.rows, self.lows, self.highs))
-        return Sketch(rows, lows, highs, self.seen)
+        return ActivationStats(rows, lows, highs, self.seen)
 
     def span(self) -> tuple[float, float]:
         """The least and greatest value, widened to hold zero."""
@@ -82,13 +84,13 @@ class ActivationGrid:
 
 
 def fit_range(
-    sketch: Sketch, method: RangeMethod, symmetric: bool, pow2: bool = False
+    stats: ActivationStats, method: RangeMethod, symmetric: bool, pow2: bool = False
 ) -> ActivationGrid:
     """The uint8 grid for a tensor. A signed symmetric grid is centred on 128."""
-    low, high = sketch.span()
+    low, high = stats.span()
     if high - low < _SMALLEST_SCALE:
         return ActivationGrid(_SMALLEST_SCALE, 0, 0.0)
-    histogram = _Histogram(sketch)
+    histogram = _Histogram(stats)
     if method == "percentile":
         low, high = histogram.percentiles()
     elif method != "minmax":
@@ -122,15 +124,15 @@ def fit_range(
 class _Histogram:
     """The shares of a tensor's values. Zeros are left out, since every grid holds them."""
 
-    def __init__(self, sketch: Sketch) -> None:
+    def __init__(self, stats: ActivationStats) -> None:
         def count(values: Array) -> Array:
-            return np.histogram(values[values != 0], edges.size - 1, sketch.span())[0]
+            return np.histogram(values[values != 0], edges.size - 1, stats.span())[0]
 
-        edges = np.linspace(*sketch.span(), _BINS + 1)
+        edges = np.linspace(*stats.span(), _BINS + 1)
         self.centres = (edges[1:] + edges[:-1]) / 2
         # The drawn rows show the bulk. They miss the far tails, which the extremes show.
-        bulk = count(sketch.rows) / sketch.rows.size
-        tails = (count(sketch.lows) + count(sketch.highs)) / (sketch.seen * sketch.rows.shape[1])
+        bulk = count(stats.rows) / stats.rows.size
+        tails = (count(stats.lows) + count(stats.highs)) / (stats.seen * stats.rows.shape[1])
         self.shares: Array = np.maximum(bulk, tails)
 
     def percentiles(self) -> tuple[float, float]:

@@ -11,8 +11,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
-from onnxshrink.arrays import Array
 from onnxshrink.solve.grids import Snap
+from onnxshrink.utils.arrays import Array
 
 _BLOCK = 64
 _GRADIENT_STEPS = 12

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.solve.grids import PAIR_LIMIT, IntGrid, pairs, whole_blocks
+from onnxshrink.solve.grids import PAIR_LIMIT, QuantParams, pairs, whole_blocks
+from onnxshrink.utils.arrays import Array
 
 SMALLEST_SCALE = 1e-24  # Times any activation scale, this is still a normal float32.
 #: Bell-shaped weights, rounded in steps of this times their RMS, are coded in no bits at all.
@@ -54,7 +54,7 @@ def power_of_two(scale: Array) -> Array:
 
 def fit_int_grid(
     matrix: Array, form: Format, floor: Array | float = 0.0, importance: Array | float = 1.0
-) -> IntGrid:
+) -> QuantParams:
     """The grid for a matrix. No scale falls below ``floor``, given per channel.
 
     From 8 bits up, and if coded, it spans the matrix. A narrower one clips where that lowers the
@@ -73,7 +73,9 @@ def fit_int_grid(
     return _fit(matrix, form, floor, importance)
 
 
-def _fit(matrix: Array, form: Format, floor: Array | float, importance: Array | float) -> IntGrid:
+def _fit(
+    matrix: Array, form: Format, floor: Array | float, importance: Array | float
+) -> QuantParams:
     axes = 1 if form.per_channel else None
     least = np.broadcast_to(floor, (len(matrix), 1, matrix.shape[2]))
     least = np.maximum(least.max(axis=axes, keepdims=True), SMALLEST_SCALE)
@@ -82,7 +84,7 @@ def _fit(matrix: Array, form: Format, floor: Array | float, importance: Array | 
         least = np.maximum(least, coded_step(form.bits) * size)
     grid = _spanning(matrix, form, axes)
 
-    def at(share: float) -> IntGrid:
+    def at(share: float) -> QuantParams:
         scale = np.copysign(np.maximum(share * np.abs(grid.scale), least), grid.scale)
         tidy = power_of_two if form.pow2 else shortened if grid.narrow else np.float32
         return replace(grid, scale=np.asarray(tidy(scale)))
@@ -98,7 +100,7 @@ def _fit(matrix: Array, form: Format, floor: Array | float, importance: Array | 
     return replace(grid, scale=best)
 
 
-def _spanning(matrix: Array, form: Format, axes: int | None) -> IntGrid:
+def _spanning(matrix: Array, form: Format, axes: int | None) -> QuantParams:
     def largest(values: Array) -> Array:
         top: Array = values.max(axis=axes, keepdims=True, initial=0)
         return top
@@ -123,4 +125,4 @@ def _spanning(matrix: Array, form: Format, axes: int | None) -> IntGrid:
         zero = zero.clip(int(below.any()), high - int(above.any()))
         scale = np.maximum(above / np.maximum(high - zero, 1), below / np.maximum(zero, 1))
         zero = zero.astype(f"u{size}")
-    return IntGrid(scale, zero, low, high, paired, coded=form.coded, pinned=form.pow2)
+    return QuantParams(scale, zero, low, high, paired, coded=form.coded, pinned=form.pow2)

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 #: Each round drops this share of the units, one by one, from a shortlist twice as long.
 _ROUND_SHARE, _ROUND_MOST = 1 / 12, 48

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.padding import mask_names
+from onnxshrink.utils.arrays import Array, Feed
 
 _LEAST_SIDE, _MOST_COLOURS = 16, 4
 _SMALLEST_CROP = 0.6  # Of each side.

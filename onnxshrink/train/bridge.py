@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnxshrink.errors import UsageError
-from onnxshrink.graph.io import load_model, to_proto
+from onnxshrink.io.models import load_model, to_proto
 from onnxshrink.train.module import GraphModule
+from onnxshrink.utils.errors import UsageError
 
 _OUTLINE = "onnxshrink.outline"
 

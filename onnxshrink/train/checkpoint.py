@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from onnxshrink.errors import UsageError
-from onnxshrink.files import staged
-from onnxshrink.ranks import rank
+from onnxshrink.utils.errors import UsageError
+from onnxshrink.utils.files import staged
+from onnxshrink.utils.torchrun import rank
 
 FORMAT, VERSION = "onnxshrink checkpoint", 4
 #: All have the same fields. With the gate off, its runs also fitted on the samples that steer.

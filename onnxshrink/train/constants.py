@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.graph.segment import subgraphs
+from onnxshrink.utils.arrays import Array
 
 _LITERALS = {
     "value_float": np.float32,

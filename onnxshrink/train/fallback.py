@@ -7,12 +7,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxshrink.errors import ModelError
 from onnxshrink.graph.edit import CONTRIB
 from onnxshrink.graph.segment import reads
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.train.constants import known_type, stored
 from onnxshrink.train.tensors import TORCH_TYPES, to_array, to_tensor
+from onnxshrink.utils.errors import ModelError
 
 
 def can_fall_back(node: ir.Node) -> bool:

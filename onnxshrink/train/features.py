@@ -10,8 +10,8 @@ from torch import Tensor
 
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.segment import reads
+from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.flow import SHAPE_READERS, dependents, ordered
-from onnxshrink.train.lessons import Lesson
 from onnxshrink.train.losses import real_part
 from onnxshrink.train.student import Student
 
@@ -49,21 +49,21 @@ def _waists(student: Student) -> Iterator[list[ir.Value]]:
 
 
 @torch.no_grad()
-def choose_features(student: Student, runs: list[list[str]], lesson: Lesson) -> list[str]:
+def choose_features(student: Student, runs: list[list[str]], batch: DistillationBatch) -> list[str]:
     """From each run, the last value ahead of any pooling that still means what it did."""
-    values = student.graph.run(lesson.inputs, [name for run in runs for name in run])
+    values = student.graph.run(batch.inputs, [name for run in runs for name in run])
     chosen = []
     for run in runs:
-        alike = [name for name in run if _alike(values[name], lesson.targets.get(name), lesson)]
+        alike = [name for name in run if _alike(values[name], batch.targets.get(name), batch)]
         if alike:
             chosen.append(max(reversed(alike), key=lambda name: values[name].numel()))
     return chosen[:: -(len(chosen) // _MOST_BLOCKS + 1)][::-1]
 
 
-def _alike(actual: Tensor, expected: Tensor | None, lesson: Lesson) -> bool:
+def _alike(actual: Tensor, expected: Tensor | None, batch: DistillationBatch) -> bool:
     if expected is None or expected.ndim < 2 or getattr(actual, "shape", None) != expected.shape:
         return False
-    actual, expected = real_part(actual.float(), lesson), real_part(expected, lesson)
+    actual, expected = real_part(actual.float(), batch), real_part(expected, batch)
     error = (actual - expected).square().sum()
     if not error < _UNRELATED * (expected - expected.mean()).square().sum():
         return False

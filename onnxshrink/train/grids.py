@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph.fake import WeightGrid
+from onnxshrink.layers.fake_quant import WeightGrid
 from onnxshrink.solve.grids import PAIR_LIMIT
 from onnxshrink.train.module import Scale
 from onnxshrink.train.tensors import to_array, to_tensor
+from onnxshrink.utils.arrays import Array
 
 _BIAS_LIMIT = 2**30  # Half of int32. The rest is for the sum of products.
 #: A sign's hidden weight ``x`` learns only while ``|x| < 1``. This is that 1, in scales.

@@ -15,27 +15,27 @@ from onnxshrink.data.padding import real_rows
 from onnxshrink.data.samples import Batch
 from onnxshrink.evaluation.metrics.error import Error
 from onnxshrink.evaluation.pairs import Pair
-from onnxshrink.train.lessons import Lesson
+from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.tensors import to_array
 
 #: Takes the student's value, the teacher's in the same shape, and their lesson.
-Loss: TypeAlias = Callable[[Tensor, Tensor, Lesson], Tensor]
+Loss: TypeAlias = Callable[[Tensor, Tensor, DistillationBatch], Tensor]
 
 _MASKED = 1e30
 _LEAST_VARIANCE = 1e-20  # Below this, a value is constant.
 
 
-def real_part(value: Tensor, lesson: Lesson) -> Tensor:
+def real_part(value: Tensor, batch: DistillationBatch) -> Tensor:
     """The rows of the real tokens if the value runs over tokens; else all of it."""
-    real = real_rows(lesson.mask, tuple(value.shape))
+    real = real_rows(batch.mask, tuple(value.shape))
     if real is None:
         return value
     return value.reshape(len(real), -1)[torch.from_numpy(real).to(value.device)]
 
 
-def _unmasked(actual: Tensor, expected: Tensor, lesson: Lesson) -> tuple[Tensor, Tensor]:
+def _unmasked(actual: Tensor, expected: Tensor, batch: DistillationBatch) -> tuple[Tensor, Tensor]:
     """Both without padding, and zero where the teacher has a mask's infinity."""
-    actual, expected = real_part(actual, lesson), real_part(expected, lesson)
+    actual, expected = real_part(actual, batch), real_part(expected, batch)
     if expected.sum().abs() < _MASKED:
         return actual, expected
     usable = expected.abs() < _MASKED
@@ -53,13 +53,13 @@ class SquaredError:
     variance: Tensor  #: A scalar, or one per column.
 
     @classmethod
-    def fit(cls, metric: Error, lessons: Sequence[Lesson]) -> SquaredError:
+    def fit(cls, metric: Error, batches: Sequence[DistillationBatch]) -> SquaredError:
         """With the metric's own spreads, along the axis on which they differ most."""
-        pairs, target = [], lessons[0].targets[metric.output]
-        for lesson in lessons:
-            feed = {name: to_array(value) for name, value in lesson.inputs.items()}
-            values = {metric.output: to_array(lesson.targets[metric.output])}
-            pairs.append(Pair(Batch(feed, mask=lesson.mask), values, values))
+        pairs, target = [], batches[0].targets[metric.output]
+        for batch in batches:
+            feed = {name: to_array(value) for name, value in batch.inputs.items()}
+            values = {metric.output: to_array(batch.targets[metric.output])}
+            pairs.append(Pair(Batch(feed, mask=batch.mask), values, values))
         cut = max(metric.fitted(pairs).cuts, key=lambda x: x.variance.max() / x.variance.min())
         variance = torch.from_numpy(cut.variance).to(target)
         variance = variance.where(variance > _LEAST_VARIANCE, 1.0)
@@ -67,8 +67,8 @@ class SquaredError:
             return cls(variance[0])
         return cls(variance.reshape(-1, *[1] * max(target.ndim - 1 - cut.axis, 0)))
 
-    def __call__(self, actual: Tensor, expected: Tensor, lesson: Lesson) -> Tensor:
-        actual, expected = _unmasked(actual, expected, lesson)
+    def __call__(self, actual: Tensor, expected: Tensor, batch: DistillationBatch) -> Tensor:
+        actual, expected = _unmasked(actual, expected, batch)
         rank = self.variance.ndim
         if 0 < rank <= expected.ndim and expected.shape[-rank] == len(self.variance):
             return _mean((actual - expected).square() / self.variance)
@@ -76,15 +76,17 @@ class SquaredError:
         return error / self.variance.mean()
 
 
-def cosine_error(actual: Tensor, expected: Tensor, lesson: Lesson, first: bool = False) -> Tensor:
+def cosine_error(
+    actual: Tensor, expected: Tensor, batch: DistillationBatch, first: bool = False
+) -> Tensor:
     """Twice one minus the cosine of the embeddings, as the metric pools them."""
 
     def embed(value: Tensor) -> Tensor:
         if value.ndim == 3 and first:
             value = value[:, 0]
         elif value.ndim == 3:
-            if lesson.mask is not None and lesson.mask.shape == value.shape[:2]:
-                value = value.where(torch.from_numpy(lesson.mask).to(value.device)[..., None], 0)
+            if batch.mask is not None and batch.mask.shape == value.shape[:2]:
+                value = value.where(torch.from_numpy(batch.mask).to(value.device)[..., None], 0)
             value = value.sum(1)
         return functional.normalize(torch.atleast_2d(value).flatten(1))  # type: ignore[no-untyped-call]
 
@@ -111,16 +113,16 @@ class SoftLabels:
     probabilities: tuple[bool, bool]  #: Whether the student gives them, and the teacher.
     axis: int | None = -1  #: Of the classes.
 
-    def __call__(self, actual: Tensor, expected: Tensor, lesson: Lesson) -> Tensor:
+    def __call__(self, actual: Tensor, expected: Tensor, batch: DistillationBatch) -> Tensor:
         scores = (classes_last(each, self.axis) for each in (actual, expected))
         both = list(map(_logits, scores, self.probabilities))
         shape = tuple(both[0].shape)
-        student, teacher = (real_part(logits, lesson).reshape(-1, shape[-1]) for logits in both)
+        student, teacher = (real_part(logits, batch).reshape(-1, shape[-1]) for logits in both)
         new, old = ((logits / self.temperature).log_softmax(1) for logits in (student, teacher))
         soft = self.temperature**2 * _mean((old.exp() * (old - new)).sum(1))
-        if lesson.labels is None or not self.alpha:
+        if batch.labels is None or not self.alpha:
             return soft
-        indices, real = class_labels(lesson.labels, shape), real_rows(lesson.mask, shape)
+        indices, real = class_labels(batch.labels, shape), real_rows(batch.mask, shape)
         labels = torch.from_numpy(indices if real is None else indices[real]).to(student.device)
         hard = functional.cross_entropy(student, labels, ignore_index=IGNORED, reduction="sum")
         return (1 - self.alpha) * soft + self.alpha * hard / (labels != IGNORED).sum().clamp(min=1)

@@ -14,12 +14,12 @@ from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.metrics.cosine import Cosine
 from onnxshrink.evaluation.metrics.decisions import ClassScores
 from onnxshrink.evaluation.metrics.error import Error
-from onnxshrink.ranks import rank_count
-from onnxshrink.train.lessons import Lesson
+from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.losses import Loss, SoftLabels, SquaredError, classes_last, cosine_error
 from onnxshrink.train.plan import Plan
 from onnxshrink.train.student import Student
 from onnxshrink.train.tensors import to_array
+from onnxshrink.utils.torchrun import rank_count
 
 _Terms = list[tuple[str, Loss]]
 
@@ -37,13 +37,13 @@ class Objective(nn.Module):
         metrics: Sequence[Metric],
         plan: Plan,
         features: Sequence[str],
-        examples: Sequence[Lesson],
+        examples: Sequence[DistillationBatch],
     ) -> None:
         super().__init__()
         self.student, self._cuts = student, list(features)
         self._names = [name for name in student.graph.output_names if name in examples[0].targets]
         with torch.no_grad():
-            found = [self._values(lesson, self._cuts, blockwise=False) for lesson in examples]
+            found = [self._values(batch, self._cuts, blockwise=False) for batch in examples]
         own = {x.output: x for x in metrics if type(x) is Error}
         errors: _Terms = [
             (name, SquaredError.fit(own.get(name) or Error(name, pooled=True), examples))
@@ -58,7 +58,7 @@ class Objective(nn.Module):
             if scores is None or name in own:
                 self._outer.append((name, error))
             if scores is not None:
-                sides = found, [lesson.targets for lesson in examples]
+                sides = found, [batch.targets for batch in examples]
                 new, old = (_are_probabilities([x[name] for x in each], scores) for each in sides)
                 alpha = plan.alpha if scores.teaches_labels else 0.0
                 self._outer.append(
@@ -73,27 +73,29 @@ class Objective(nn.Module):
         def at_first(terms: _Terms) -> float:
             return float(sum(map(_total, itertools.repeat(terms), found, examples))) / len(found)
 
-        self.damage: float = (at_first(errors) / max(len(errors), 1)) ** 0.5
+        self.error: float = (at_first(errors) / max(len(errors), 1)) ** 0.5
         # So the weight says how the two parts compare when training starts.
         self._weight = plan.features * at_first(self._outer) / max(at_first(self._inner), 1e-12)
 
-    def forward(self, lesson: Lesson, blockwise: bool) -> Tensor:
+    def forward(self, batch: DistillationBatch, blockwise: bool) -> Tensor:
         """With ``blockwise`` no gradient crosses a feature, so each block learns on its own."""
-        values = self._values(lesson, self._cuts, blockwise)
-        loss = _total(self._outer, values, lesson)
-        loss = loss + self._weight * _total(self._inner, values, lesson)
+        values = self._values(batch, self._cuts, blockwise)
+        loss = _total(self._outer, values, batch)
+        loss = loss + self._weight * _total(self._inner, values, batch)
         if rank_count() > 1 or not loss.requires_grad:
             # A lesson may miss weights, as in an If. The processes wait for a gradient for each.
             loss = loss + 0 * sum(parameter.sum() for parameter in self.parameters())
         return loss
 
     @torch.no_grad()
-    def output_loss(self, lessons: Iterable[Lesson]) -> float:
+    def output_loss(self, batches: Iterable[DistillationBatch]) -> float:
         """The loss of the outputs alone, summed over the lessons."""
-        return sum(float(_total(self._outer, self._values(x, [], False), x)) for x in lessons)
+        return sum(float(_total(self._outer, self._values(x, [], False), x)) for x in batches)
 
-    def _values(self, lesson: Lesson, inner: list[str], blockwise: bool) -> dict[str, Tensor]:
-        graph, given = self.student.graph, dict(lesson.inputs)
+    def _values(
+        self, batch: DistillationBatch, inner: list[str], blockwise: bool
+    ) -> dict[str, Tensor]:
+        graph, given = self.student.graph, dict(batch.inputs)
         if not blockwise:
             return graph.run(given, inner + self._names)
         values: dict[str, Tensor] = {}
@@ -108,11 +110,11 @@ def _are_probabilities(values: Sequence[Tensor], metric: ClassScores) -> bool:
     return all(are_probabilities(to_array(classes_last(each, metric.axis))) for each in values)
 
 
-def _total(terms: _Terms, values: dict[str, Tensor], lesson: Lesson) -> Tensor:
+def _total(terms: _Terms, values: dict[str, Tensor], batch: DistillationBatch) -> Tensor:
     """An output whose length depends on the data, such as kept boxes, counts where it agrees."""
     losses = (
-        loss(values[name].float(), lesson.targets[name], lesson)
+        loss(values[name].float(), batch.targets[name], batch)
         for name, loss in terms
-        if values[name].shape == lesson.targets[name].shape
+        if values[name].shape == batch.targets[name].shape
     )
     return sum(losses, torch.zeros(()))

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from onnxshrink.core.job import Job
 from onnxshrink.data.samples import Samples
-from onnxshrink.job import Job
-from onnxshrink.ranks import rank_count
 from onnxshrink.train.augment import augmentable
+from onnxshrink.train.config import TrainingConfig, are_few
 from onnxshrink.train.module import Scale
-from onnxshrink.train.recipe import Recipe, are_few
 from onnxshrink.train.student import Student
+from onnxshrink.utils.torchrun import rank_count
 
 _WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
 _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
@@ -30,7 +30,7 @@ _TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
 #: A tensor's relative step is this rate over the number of layers to this power.
 _RATE, _DEPTH_POWER = 0.56, 2
 _LEAST_STEP, _MOST_STEP = 0.0003, 0.03
-_LARGE_DAMAGE = 0.3  # A student that is closer to the teacher takes smaller steps.
+_LARGE_ERROR = 0.3  # A student that is closer to the teacher takes smaller steps.
 #: The relative step of a model with layer norms is at least this times its squared damage.
 _NORMED_RATE, _MOST_NORMED_STEP = 0.06, 0.008
 _SMALLEST_BIAS = 0.02
@@ -52,23 +52,25 @@ class Plan:
     heavy: bool  #: Whether a step is mostly large products.
 
 
-def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effort: float) -> Plan:
+def make_plan(
+    config: TrainingConfig, job: Job, samples: Samples, student: Student, effort: float
+) -> Plan:
     work, count = job.work * samples.fill(), len(samples)
     usual = min(int(_BATCH_WORK / work), count // _LEAST_BATCHES, _BATCH_MOST)
     if samples.stackable:
-        batch = min(recipe.batch or max(usual, _BATCH_LEAST), count)
+        batch = min(config.batch or max(usual, _BATCH_LEAST), count)
     else:
-        batch = min(recipe.batch or _BATCH_LEAST, count)
+        batch = min(config.batch or _BATCH_LEAST, count)
     per_epoch = math.ceil(count / batch) / rank_count()
     few = are_few(samples, sum(p.numel() for p in student.parameters()))
-    varied = recipe.augment and augmentable(samples.first.feed)
-    epochs = recipe.epochs
+    varied = config.augment and augmentable(samples.first.feed)
+    epochs = config.epochs
     if epochs is None:
         affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
         most = _MOST_EPOCHS if varied or not few else _MOST_EPOCHS_ON_FEW
         epochs = max(effort * min(affordable, most, _MOST_STEPS / per_epoch), 1)
     features = (
-        _FEATURES * (few or bool(recipe.blocks)) if recipe.features is None else recipe.features
+        _FEATURES * (few or bool(config.blocks)) if config.features is None else config.features
     )
     return Plan(
         epochs=epochs,
@@ -76,33 +78,33 @@ def make_plan(recipe: Recipe, job: Job, samples: Samples, student: Student, effo
         batch=batch,
         parts=1 if samples.stackable else batch,
         features=features,
-        blocks=_BLOCKS * few if recipe.blocks is None else recipe.blocks,
-        temperature=recipe.temperature or (_TEMPERATURE_FOR_FEW if few else _TEMPERATURE),
-        alpha=recipe.alpha,
+        blocks=_BLOCKS * few if config.blocks is None else config.blocks,
+        temperature=config.temperature or (_TEMPERATURE_FOR_FEW if few else _TEMPERATURE),
+        alpha=config.alpha,
         few=few,
         heavy=work * batch > _HEAVY_WORK,
     )
 
 
-def seconds_allowed(recipe: Recipe, job: Job) -> float:
+def seconds_allowed(config: TrainingConfig, job: Job) -> float:
     left = _TIME_SHARE * (job.deadline - time.monotonic())
-    return min(max(left, _LEAST_SECONDS), recipe.time or math.inf)
+    return min(max(left, _LEAST_SECONDS), config.time or math.inf)
 
 
-def peak_rates(recipe: Recipe, student: Student, damage: float) -> dict[nn.Parameter, float]:
+def peak_rates(config: TrainingConfig, student: Student, error: float) -> dict[nn.Parameter, float]:
     """Each parameter's learning rate.
 
     Folded batch norms and low-rank factors leave tensors of very different sizes, so by default
     each moves by a share of its own size. The layers' changes add up, so deep models move slower,
     unless layer norms keep their signal in bounds.
     """
-    if recipe.lr is not None:
-        return dict.fromkeys(student.parameters(), recipe.lr)
+    if config.lr is not None:
+        return dict.fromkeys(student.parameters(), config.lr)
     depth = sum(parameter.squeeze().ndim > 1 for parameter in student.parameters())
     share = min(max(_RATE / max(depth, 1) ** _DEPTH_POWER, _LEAST_STEP), _MOST_STEP)
-    share *= min(damage / _LARGE_DAMAGE, 1.0)
+    share *= min(error / _LARGE_ERROR, 1.0)
     if student.normalised:
-        share = max(share, min(_NORMED_RATE * damage**2, _MOST_NORMED_STEP))
+        share = max(share, min(_NORMED_RATE * error**2, _MOST_NORMED_STEP))
     logarithms = {module.parameter for module in student.modules() if isinstance(module, Scale)}
 
     def size(parameter: nn.Parameter) -> float:

@@ -14,7 +14,6 @@ import torch
 from onnx_ir.passes.common import InlinePass
 from torch import Tensor
 
-from onnxshrink.errors import DataError, ModelError, UsageError
 from onnxshrink.graph.segment import reads
 from onnxshrink.train.constants import constants, stored
 from onnxshrink.train.fallback import Fallback, can_fall_back
@@ -22,6 +21,7 @@ from onnxshrink.train.flow import SHAPE_READERS, dependents, gradient_path, node
 from onnxshrink.train.fusions import recognise
 from onnxshrink.train.ops import Call, UnsupportedError, bind
 from onnxshrink.train.weights import find_scales, find_weights
+from onnxshrink.utils.errors import DataError, ModelError, UsageError
 
 CPU = torch.device("cpu")
 # Inputs that arrive as tensors, but that the operator only reads as numbers.

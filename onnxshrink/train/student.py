@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from torch import nn
 
-from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, content, is_op, name_of, required
-from onnxshrink.graph.layers import Kind, Layer, find_layers
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Kind, Layer, find_layers
 from onnxshrink.train.constants import constants
 from onnxshrink.train.grids import Frozen, Rounding
 from onnxshrink.train.module import GraphModule
@@ -33,7 +33,7 @@ class Student(nn.Module):
             if layer.name in excluded:
                 _freeze(layer)
         _release_scales(model)
-        editor, biased = Editor(model), [x for x in self.layers if fake.has_integer_bias(x)]
+        editor, biased = Editor(model), [x for x in self.layers if fake_quant.has_integer_bias(x)]
         for layer in biased:
             layer.set_bias(editor, layer.bias())  # Its own copy, as its grid is its own.
             required(layer.node, 2).meta["trainable"] = layer.weight.meta["trainable"] = True
@@ -43,9 +43,9 @@ class Student(nn.Module):
             if (weight := self.graph.weight_of(value)) is None:
                 continue
             transforms: list[nn.Module] = []
-            if (frozen := fake.frozen_entries(value)) is not None:
+            if (frozen := fake_quant.frozen_entries(value)) is not None:
                 transforms.append(Frozen(weight.parameter, frozen))
-            if gridded := fake.grid_of(value):
+            if gridded := fake_quant.grid_of(value):
                 transforms.append(self._roundings.setdefault(value, Rounding(gridded)))
             if transforms:
                 weight.transform = nn.Sequential(*transforms)
@@ -97,7 +97,7 @@ class Student(nn.Module):
         """The model with the present weights, on the present grids."""
         self.graph.write_back()
         for value, rounding in self._roundings.items():
-            fake.set_grid(value, rounding.trained())
+            fake_quant.set_grid(value, rounding.trained())
         return self.graph.model
 
 
@@ -109,9 +109,11 @@ def _freeze(layer: Layer) -> None:
 
 def _release_scales(model: ir.Model) -> None:
     """Let activation scales train, but not past a Clip, which would then stop fusing."""
-    quantizers = [n for n in model.graph if is_op(n, "QuantizeLinear") and fake.is_simulated(n)]
+    quantizers = [
+        n for n in model.graph if is_op(n, "QuantizeLinear") and fake_quant.is_simulated(n)
+    ]
     for node in quantizers:
         scale = required(node, 1)
-        bounds = fake.clamp_bounds(required(node, 0).producer()) or ()
+        bounds = fake_quant.clamp_bounds(required(node, 0).producer()) or ()
         capped = any(bound and math.isfinite(bound) for bound in bounds)
         scale.meta["trainable"] = scale.meta.get("trainable", True) and not capped

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 _MASK_LEVEL = 1e4  # BERT masks with -10000, later models with the lowest float.
 _PROBES = 32

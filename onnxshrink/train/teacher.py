@@ -10,11 +10,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxshrink.arrays import Feed
-from onnxshrink.errors import ModelError
 from onnxshrink.runtime.session import Session
 from onnxshrink.train.module import GraphModule
 from onnxshrink.train.tensors import to_tensor
+from onnxshrink.utils.arrays import Feed
+from onnxshrink.utils.errors import ModelError
 
 
 def as_tensors(feed: Feed, device: torch.device) -> dict[str, Tensor]:

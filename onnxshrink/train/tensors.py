@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 # torch cannot compute on sub-byte integers, so each is held in a whole byte.
 TORCH_TYPES = {

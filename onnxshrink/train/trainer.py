@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from onnxshrink.interrupts import deferred_interrupts
-from onnxshrink.progress import Track
-from onnxshrink.ranks import rank, rank_count
-from onnxshrink.train import team
+from onnxshrink.train import distributed
+from onnxshrink.train.batches import Course, DistillationBatches
 from onnxshrink.train.checkpoint import TASK_VERSION, Checkpoint
-from onnxshrink.train.lessons import Course, Lessons
 from onnxshrink.train.objective import Objective
 from onnxshrink.train.plan import Plan
+from onnxshrink.utils.interrupts import deferred_interrupts
+from onnxshrink.utils.progress import Track
+from onnxshrink.utils.torchrun import rank, rank_count
 
 _TICKS = 100
 #: The ticks after which the held-out loss is taken. It falls most at the end.
@@ -57,22 +57,22 @@ class Trainer:
         objective: Objective,
         plan: Plan,
         course: Course,
-        held_out: Lessons,
+        held_out: DistillationBatches,
         rates: dict[nn.Parameter, float],
         weight_decay: float,
     ) -> None:
         self._objective, self._plan = objective, plan
         self._course, self._held_out = course, held_out
-        self._parallel = team.parallel(objective)
+        self._parallel = distributed.parallel(objective)
         self._parameters, self._rates = list(rates), list(rates.values())
         groups = [{"params": [p], "weight_decay": weight_decay * (p.ndim > 1)} for p in rates]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
         device = self._parameters[0].device
         self._device = device.type
         # Half precision would blur the very rounding that a quantized student must learn.
-        self._half = None if objective.student.quantized else team.half_type(device)
+        self._half = None if objective.student.quantized else distributed.half_type(device)
         self._scaler = torch.GradScaler(self._device, enabled=self._half is torch.float16)
-        self._rough = plan.heavy and objective.damage > _ROUGH and not objective.student.quantized
+        self._rough = plan.heavy and objective.error > _ROUGH and not objective.student.quantized
         loss = self._held_out_loss()
         self._best, self._history = self._snapshot(), History(loss, loss, curve=[(0, loss)])
 
@@ -94,12 +94,14 @@ class Trainer:
                 while self._progress() < tick / _TICKS and history.back_offs <= MOST_BACK_OFFS:
                     self._step()
                     clock = (time.monotonic() - start) / seconds
-                    history.clock, stop = team.totals(clock / rank_count(), len(interrupts))
+                    history.clock, stop = distributed.totals(clock / rank_count(), len(interrupts))
                     if checkpoint and (stop or time.monotonic() > saved + _SAVE_SECONDS):
                         checkpoint.save(self._state())
                         saved = time.monotonic()
                     if stop:
-                        team.totals(0)  # Once a rank ends, torchrun ends rank 0: wait for it.
+                        distributed.totals(
+                            0
+                        )  # Once a rank ends, torchrun ends rank 0: wait for it.
                         raise KeyboardInterrupt
                 self._end_tick(tick, checkpoint)
         self._restore(self._best)
@@ -124,10 +126,10 @@ class Trainer:
             group["lr"] = factor * rate
         first = (history.step * rank_count() + rank()) * plan.parts
         for number in range(first, first + plan.parts):
-            lesson = self._course[number]
-            with team.rough_products(self._rough):
+            batch = self._course[number]
+            with distributed.rough_products(self._rough):
                 with torch.autocast(self._device, self._half, enabled=self._half is not None):
-                    loss = self._parallel(lesson, progress < plan.blocks) / plan.parts
+                    loss = self._parallel(batch, progress < plan.blocks) / plan.parts
                 self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._optimizer)
         finite = bool(nn.utils.clip_grad_norm_(self._parameters, 1.0).isfinite())
@@ -166,7 +168,7 @@ class Trainer:
 
     def _held_out_loss(self) -> float:
         own = range(rank(), len(self._held_out), rank_count())
-        (total,) = team.totals(self._objective.output_loss(map(self._held_out.plain, own)))
+        (total,) = distributed.totals(self._objective.output_loss(map(self._held_out.plain, own)))
         return total / len(self._held_out)
 
     def _snapshot(self) -> list[torch.Tensor]:

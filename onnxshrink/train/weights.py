@@ -12,10 +12,10 @@ from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
-from onnxshrink.errors import ModelError
 from onnxshrink.train.constants import constants, stored, tensor_of
 from onnxshrink.train.flow import dependents, nodes
 from onnxshrink.train.tables import is_table
+from onnxshrink.utils.errors import ModelError
 
 _NORMS = {
     "BatchNormalization": (1, 2),

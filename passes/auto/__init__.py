@@ -7,20 +7,22 @@ from functools import partial
 import onnx_ir as ir
 from pydantic import Field
 
-from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.errors import UsageError
-from onnxshrink.progress import OutOfTime
-from onnxshrink.ranks import rank_count
-from onnxshrink.settings import Settings
+from onnxshrink.core.context import Context
+from onnxshrink.core.settings import Settings
+from onnxshrink.search.clock import Clock
+from onnxshrink.search.driver import CUT_SHORT
+from onnxshrink.search.history import TrialHistory
+from onnxshrink.utils.errors import UsageError
+from onnxshrink.utils.progress import OutOfTime
+from onnxshrink.utils.torchrun import rank_count
 
 from ..finetune import Finetune, can_train
-from .board import Board
-from .clock import Clock
-from .finisher import QUICK, unfitted
-from .search import Search
+from .budget import spend_budget
+from .state import QUICK, State, unfitted
 from .targets import reach_size, reach_speedup
 
+_INTERRUPTED = "The search was interrupted. This is the best model that it found."
 _UNGATED_AIM = 0.9  # The share of the default budget that the search aims at with the gate off.
 
 
@@ -67,24 +69,22 @@ class Auto(Pass):
         # A target is reached whatever that costs, and the gate then has its say.
         aim = None if settings.targeted and not job.gated else context.budget or _UNGATED_AIM
         inner = Context(job.tracked(clock.track), aim, probed=context.probed)
-        board = Board(model, job)
+        history = TrialHistory(model, job)
         trains = can_train(model, context) if self.train is None else self.train
-        search = Search(inner, board, clock, trains)
+        state = State(inner, history, clock, trains)
         notes = []
         try:
             if settings.target_size is not None:
-                reach_size(search, settings.target_size)
+                reach_size(state, settings.target_size)
             elif settings.target_speedup is not None:
-                reach_speedup(search, settings.target_speedup)
+                reach_speedup(state)
             # A target that came at too high a price may yet be within reach from the other side.
-            if not settings.targeted or (aim is not None and board.best.point.drop > aim):
-                search.spend_budget()
+            if not settings.targeted or (aim is not None and history.best.point.drop > aim):
+                spend_budget(state)
         except (OutOfTime, KeyboardInterrupt) as end:
-            late = isinstance(end, OutOfTime)
-            why = "The time limit ended the search." if late else "The search was interrupted."
-            notes.append(f"{why} This is the best model that it found.")
-            search.retreats.clear()  # They would search on.
-        if job.fit is None:
+            notes.append(CUT_SHORT if isinstance(end, OutOfTime) else _INTERRUPTED)
+            state.fallbacks.clear()  # They would search on.
+        if job.calibration is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
-        spares = [partial(unfitted, x, board.start, job.until(job.deadline)) for x in QUICK[1:]]
-        return board.outcome(notes, search.retreats, spares)
+        spares = [partial(unfitted, x, history.start, job.until(job.deadline)) for x in QUICK[1:]]
+        return history.outcome(notes, state.fallbacks, spares)

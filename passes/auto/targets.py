@@ -5,94 +5,93 @@ from __future__ import annotations
 import math
 
 from onnxshrink.contract import Outcome
+from onnxshrink.search.driver import reach
+from onnxshrink.search.history import Trial
 
-from ..quant import Quant
-from ..quant.search import Quantizer
-from .board import Entry
-from .search import Search
+from ..quant import Quant, Quantizer
+from .state import State
 
 _ATTEMPTS = 5
-_AIM = 0.985  # Each correction goes a little past the target, so that it is not missed again.
-_CLOSE_ENOUGH = 0.9
+_AIM = 0.985  # The share of the target size that a plan is chosen for.
+_CORRECTION = 0.9  # After a miss, the next plan is chosen for this share of what would just do.
 
 
-def reach_speedup(search: Search, speedup: float) -> None:
-    board = search.board
-    if board.shortfall(board.input) <= 1:
+def reach_speedup(state: State) -> None:
+    history = state.history
+    if history.shortfall(history.input) <= 1:
         return
-    search.make_sure()
-    entry = search.finish(board.start)
-    if board.shortfall(entry) <= 1 or search.context.job.fit is None:
+    state.secure_a_result()
+    plain = state.quantize_and_measure(history.start)
+    if history.shortfall(plain) <= 1 or state.context.job.calibration is None:
         return
-    offers, tried = search.offers(board.start, entry), set[int]()
-    ladder, wanted = offers.ladder, offers.ladder.costs[0] / board.shortfall(entry)
-    for _ in range(_ATTEMPTS):
-        rung = ladder.rung_costing(_AIM * wanted) or ladder.top
-        if not rung or rung in tried:
-            break
-        tried.add(rung)
-        draft = offers.build(ladder.plan(rung))
-        shortfall = board.shortfall(search.finish(draft, backing_off=False))
-        if shortfall <= 1 and search.trains and (trained := search.train(draft)) is not draft:
-            search.finish(trained, backing_off=False)
-        if _CLOSE_ENOUGH <= shortfall <= 1:
-            break
-        wanted = ladder.costs[rung] / shortfall
+    moves = state.thinning(history.start, plain)
+
+    def attempt(point: int) -> float:
+        trial = state.quantize_and_measure(draft := moves.at(point), share=None)
+        reached = history.shortfall(trial) <= 1
+        if reached and state.trains and (trained := state.train(draft)) is not draft:
+            state.quantize_and_measure(trained, share=None)
+        return trial.seconds
+
+    reach(moves.curve, plain.seconds, plain.seconds / history.shortfall(plain), attempt)
 
 
-def reach_size(search: Search, size: int) -> None:
-    board = search.board
-    if board.shortfall(board.input) <= 1:
+def reach_size(state: State, size: int) -> None:
+    history = state.history
+    if history.shortfall(history.input) <= 1:
         return
-    search.make_sure()
-    quantizer, entry = _wide(search, board.start)
-    if board.shortfall(entry) <= 1 or search.context.job.fit is None:
+    state.secure_a_result()
+    quantizer, trial = _wide(state, history.start)
+    if history.shortfall(trial) <= 1 or state.context.job.calibration is None:
         return
-    per_bit = _narrow(search, board.start, quantizer, entry, size)
-    widths, offers = quantizer.ladder_of_widths(entry.outcome), search.offers(board.start, entry)
-    shapes, fixed = offers.ladder, max(entry.point.bytes - widths.costs[0], 0)
+    per_bit = _narrow(state, history.start, quantizer, trial, size)
+    widths, moves = quantizer.curve_of_widths(trial.outcome), state.thinning(history.start, trial)
+    shapes, fixed = moves.curve, max(trial.point.bytes - widths.costs[0], 0)
     if not shapes.top:
         return
-    per_shape, wanted, tried = _rate(*search.probe(offers)), _AIM * size, {0}
+    per_shape, wanted, tried = _rate(*state.measure_one(moves)), _AIM * size, {0}
 
-    def harm(rung: int) -> tuple[float, int]:
-        bits = widths.rung_costing(wanted * shapes.costs[0] / shapes.costs[rung] - fixed)
+    def harm(point: int) -> tuple[float, int]:
+        bits = widths.point_within_cost(wanted * shapes.costs[0] / shapes.costs[point] - fixed)
         if bits is None:
-            return math.inf, -rung
-        return per_shape * shapes.damages[rung] + per_bit * widths.damages[bits], rung
+            return math.inf, -point
+        return per_shape * shapes.errors[point] + per_bit * widths.errors[bits], point
 
     # Thinning makes the remaining weights more sensitive, so each try corrects both rates.
     for _ in range(_ATTEMPTS):
-        if (rung := min(range(shapes.top + 1), key=harm)) in tried:
+        if (point := min(range(shapes.top + 1), key=harm)) in tried:
             break
-        tried.add(rung)
-        draft = offers.build(shapes.plan(rung))
-        draft = search.train(draft) if search.trains else draft
-        quantizer, entry = _wide(search, draft)
-        per_shape = _rate(shapes.damages[rung], entry.point.drop)
-        per_bit = _narrow(search, draft, quantizer, entry, size) or per_bit
-        if (shortfall := board.shortfall(board.best)) > 1:
-            wanted *= _CLOSE_ENOUGH / shortfall
+        tried.add(point)
+        draft = moves.at(point)
+        draft = state.train(draft) if state.trains else draft
+        quantizer, trial = _wide(state, draft)
+        per_shape = _rate(shapes.errors[point], trial.point.drop)
+        per_bit = _narrow(state, draft, quantizer, trial, size) or per_bit
+        if (shortfall := history.shortfall(history.best)) > 1:
+            wanted *= _CORRECTION / shortfall
 
 
-def _rate(damage: float, drop: float, before: float = 0.0) -> float:
+def _rate(error: float, drop: float, before: float = 0.0) -> float:
     """The loss for each unit of damage."""
-    return min(max(drop - before, 1e-9), 1e9) / max(damage, 1e-12)
+    return min(max(drop - before, 1e-9), 1e9) / max(error, 1e-12)
 
 
-def _wide(search: Search, draft: Outcome) -> tuple[Quantizer, Entry]:
-    quantizer = search.quantizer(draft, search.context)
-    wide = quantizer.fastest(search.context.share(quantizer.KERNEL_SHARE))
-    return quantizer, search.enter(draft.then(Quant(), wide))
+def _wide(state: State, draft: Outcome) -> tuple[Quantizer, Trial]:
+    quantizer = state.quantizer(draft, state.context)
+    wide = quantizer.fastest(state.context.share(quantizer.KERNEL_SHARE))
+    return quantizer, state.measure(draft.then(Quant(), wide))
 
 
-def _narrow(search: Search, draft: Outcome, quantizer: Quantizer, wide: Entry, size: int) -> float:
+def _narrow(state: State, draft: Outcome, quantizer: Quantizer, wide: Trial, size: int) -> float:
     """Take bits away until the file is small enough. Returns the rate of that loss, or 0."""
-    ladder, rung, entry = quantizer.ladder_of_widths(wide.outcome), 0, wide
-    for _ in range(_ATTEMPTS * quantizer.survey.packs):
-        if entry.point.bytes <= size or rung == ladder.top:
-            break
-        wanted = ladder.costs[rung] + _AIM * size - entry.point.bytes
-        rung = ladder.rung_costing(wanted) or ladder.top
-        entry = search.enter(draft.then(Quant(), quantizer.build(ladder.plan(rung))))
-    return _rate(ladder.damages[rung], entry.point.drop, wide.point.drop) if rung else 0.0
+    curve, last = quantizer.curve_of_widths(wide.outcome), wide
+
+    def attempt(point: int) -> float:
+        nonlocal last
+        last = state.measure(draft.then(Quant(), quantizer.build(curve.plan(point))))
+        return last.point.bytes
+
+    if wide.point.bytes <= size or not quantizer.analysis.packs:
+        return 0.0
+    point = reach(curve, wide.point.bytes, size, attempt)
+    return _rate(curve.errors[point], last.point.drop, wide.point.drop) if point else 0.0

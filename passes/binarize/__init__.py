@@ -7,21 +7,22 @@ from typing import Literal, Self
 import onnx_ir as ir
 from pydantic import Field, model_validator
 
-from onnxshrink.context import Context
+from onnxshrink.calibration.activation_stats import collect_stats
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.errors import UsageError
-from onnxshrink.graph import fake, packing, xnor
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, name_of, remove_unused
-from onnxshrink.graph.fake import Kernel
-from onnxshrink.graph.layers import Kind, Layer, find_layers
-from onnxshrink.graph.lowering import lower
-from onnxshrink.ranks import agreed
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.fake_quant import Kernel
+from onnxshrink.layers.layer import Kind, Layer, find_layers
+from onnxshrink.lowering import packing, xnor
+from onnxshrink.lowering.lower import lower
 from onnxshrink.runtime import timing
-from onnxshrink.runtime.calibrate import sketch_activations
 from onnxshrink.solve.levels import sign_grid
-from onnxshrink.solve.ranges import Sketch, fit_range
+from onnxshrink.solve.ranges import ActivationStats, fit_range
 from onnxshrink.solve.rounding import round_with_feedback
 from onnxshrink.solve.scales import Format, fit_int_grid
+from onnxshrink.utils.errors import UsageError
+from onnxshrink.utils.torchrun import agreed
 
 from .. import gridding
 from ..biases import round_bias
@@ -60,7 +61,7 @@ class Binarize(Pass):
         return self
 
     def check_model(self, model: ir.Model, context: Context) -> None:
-        if self.activations and context.job.fit is None:
+        if self.activations and context.job.calibration is None:
             raise UsageError("binarize:activations=true needs samples. Give --data.")
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
@@ -103,23 +104,23 @@ class Binarize(Pass):
         spared: set[str],
         binary: list[Layer],
     ) -> None:
-        job, samples, editor = context.job, context.fit_samples(), Editor(model)
-        walk = context.walk(model, model.clone())
-        sketches: dict[str, Sketch] = {}
+        job, samples, editor = context.job, context.calibration_samples(), Editor(model)
+        calibrator = context.calibrator(model, model.clone())
+        activation_stats: dict[str, ActivationStats] = {}
         if samples and binary:
             axes = {v: x.channel_axis for x in binary for v in (x.input, x.output)}
-            sketches = sketch_activations(model, axes, samples, job.settings.seed, job.track)
+            activation_stats = collect_stats(model, axes, samples, job.settings.seed, job.track)
         for layer, ends in [(x, (name_of(x.input), name_of(x.output))) for x in binary]:
-            activations.binarize_input(editor, layer, sketches[ends[0]])
-            fake.set_kernel(layer, Kernel.INTEGER)
+            activations.binarize_input(editor, layer, activation_stats[ends[0]])
+            fake_quant.set_kernel(layer, Kernel.INTEGER)
             if layer.kind is Kind.CONV:  # Its integer kernel must give codes.
-                found = fit_range(sketches[ends[1]], "minmax", symmetric=True)
+                found = fit_range(activation_stats[ends[1]], "minmax", symmetric=True)
                 output = layer.output
                 codes, restored = activations.on_grid(editor, output, _HEADROOM * found.scale, 128)
                 editor.replace(output, restored, keep=[codes.producer()])
         remove_unused(model)
         for layer in job.track(leads, "Binarizing weights"):
-            moments = gridding.observe(walk, layer, model)
+            moments = gridding.observe(calibrator, layer, model)
             matrix = layer.matrix() if moments is None else moments.refit()
             if layer.name in spared:
                 grid = fit_int_grid(matrix, Format(paired=True))
@@ -130,7 +131,7 @@ class Binarize(Pass):
             else:
                 rounded = round_with_feedback(matrix, moments.damped(), grid.snapper())
             gridding.set_weight(editor, layer, rounded, moments)
-            fake.attach_grid(layer, grid)
+            fake_quant.attach_grid(layer, grid)
             round_bias(editor, layer)
 
     def _choose_kernel(
@@ -146,14 +147,14 @@ class Binarize(Pass):
 
         def lowered(kernel: Kernel) -> ir.Model:
             for layer in dense:
-                fake.set_kernel(layer, kernel)
+                fake_quant.set_kernel(layer, kernel)
             return lower(model, job.settings.portable)
 
         kernel = Kernel.XNOR if self.kernel == "xnor" else Kernel.INTEGER
         if dense and can_xor and self.kernel == "auto":
             both = [lowered(Kernel.INTEGER), lowered(Kernel.XNOR)]
-            integer, xor = agreed(lambda: timing.latencies(both, job.feed, job.settings.threads))
+            integer, xor = agreed(lambda: timing.latencies(both, job.timed, job.settings.threads))
             kernel = Kernel.XNOR if xor < integer else Kernel.INTEGER
             notes.append(f"XOR and bit count took {xor / integer:.2f}x the integer kernels' time.")
         lowered(kernel)
-        return {layer.name: fake.kernel_of(layer) or Kernel.INTEGER for layer in binary}
+        return {layer.name: fake_quant.kernel_of(layer) or Kernel.INTEGER for layer in binary}

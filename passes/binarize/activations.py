@@ -10,12 +10,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph import fake
 from onnxshrink.graph.edit import Editor, is_constant, is_op, required
-from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import ancestors
-from onnxshrink.solve.ranges import Sketch
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Kind, Layer, layers_of
+from onnxshrink.solve.ranges import ActivationStats
+from onnxshrink.utils.arrays import Array
 
 
 def refusal(layer: Layer, model: ir.Model) -> str | None:
@@ -28,9 +28,9 @@ def refusal(layer: Layer, model: ir.Model) -> str | None:
     return None
 
 
-def binarize_input(editor: Editor, layer: Layer, sketch: Sketch) -> None:
+def binarize_input(editor: Editor, layer: Layer, stats: ActivationStats) -> None:
     """Insert the rounding, and rescale the layer to read each bit as a typical value."""
-    rows, graph, x = sketch.rows, editor.model.graph, layer.input
+    rows, graph, x = stats.rows, editor.model.graph, layer.input
     mean = rows.mean(axis=0)
     above = rows > mean
     high, low = ((rows * side).sum(0) / side.sum(0).clip(1) for side in (above, ~above))
@@ -60,4 +60,4 @@ def on_grid(editor: Editor, value: ir.Value, scale: float, zero: int) -> tuple[i
     step = editor.constant(editor.model.graph, np.array(scale, np.float32), "scale")
     step.meta["trainable"] = False
     point = editor.constant(editor.model.graph, np.array(zero, np.uint8), "zero")
-    return fake.quantize_static(editor, value, step, point)
+    return fake_quant.quantize_static(editor, value, step, point)

@@ -7,17 +7,17 @@ from typing import Annotated, Any, Literal
 import onnx_ir as ir
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.errors import ModelError
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import remove_unused
-from onnxshrink.graph.layers import find_layers, layers_by_name
+from onnxshrink.layers.layer import find_layers, layers_by_name
+from onnxshrink.utils.errors import ModelError
 
 from ..gridding import require_opset
+from .autotune import Autotuner
 from .blocks import Blocking, choose_blocks
-from .race import Race
 from .rewrite import Rewriter
-from .target import OPSETS, Form, Target, find_targets
+from .weight import OPSETS, CirculantWeight, Form, find_targets
 
 
 class Circulant(Pass):
@@ -67,13 +67,13 @@ class Circulant(Pass):
     def _forms(self, model: ir.Model, plans: list[Blocking], context: Context) -> dict[str, Form]:
         """Each layer's form. The model is raised to the opset that they need."""
         shapes = context.shapes(model)
-        race, forms = Race(model, shapes, context.job.settings.threads), {}
+        autotuner, forms = Autotuner(model, shapes, context.job.settings.threads), {}
         for plan in context.job.track(plans, "Choosing forms"):
             for layer in plan.target.readers:
                 if plan.target.only_dense(layer) or (self.form == "auto" and context.keep_kernels):
                     forms[layer.name] = Form.DENSE
                 elif self.form == "auto":
-                    forms[layer.name] = race.fastest(layer, plan.block)
+                    forms[layer.name] = autotuner.fastest(layer, plan.block)
                 else:
                     forms[layer.name] = Form(self.form)
         needed = max(OPSETS[form] for form in forms.values())
@@ -91,16 +91,16 @@ class Circulant(Pass):
     ) -> None:
         model, job = outcome.model, context.job
         fitted = any(plan.exact is None for plan in plans)
-        walk = context.walk(model, model.clone()) if fitted else None
+        calibrator = context.calibrator(model, model.clone()) if fitted else None
         # Raising the opset makes a new graph, so layers are looked up again.
         layers, rewriter = layers_by_name(model), Rewriter(model)
         for plan in job.track(plans, "Making layers circulant"):
-            target = Target([layers[layer.name] for layer in plan.target.readers])
+            target = CirculantWeight([layers[layer.name] for layer in plan.target.readers])
             exact = ", exact" if plan.exact else ""
             for layer in target.readers:
                 line = f"blocks of {plan.block}{exact}: {forms[layer.name]}"
                 why = self.form != "dense" and target.only_dense(layer)
                 outcome.changed[layer.name] = f"{line} ({why})" if why else line
-            found = plan.exact or target.fit(rewriter.editor, plan.block, walk)
+            found = plan.exact or target.fit(rewriter.editor, plan.block, calibrator)
             rewriter.rewrite(target, found, forms)
         remove_unused(model)

@@ -8,12 +8,12 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import content
-from onnxshrink.graph.layers import find_layers
 from onnxshrink.graph.segment import ancestors
+from onnxshrink.layers.layer import find_layers
 from onnxshrink.solve.circulant import BlockCirculant
 
 from ..gridding import TOO_SMALL
-from .target import Target
+from .weight import CirculantWeight
 
 DEFAULT_BLOCK = 16
 _OVERHEAD_BYTES = 3000  # The nodes that stand in for a layer.
@@ -24,14 +24,14 @@ _SMALL_HEAD = 0.1  # As a share of all weights that could be circulant.
 class Blocking:
     """What one weight becomes."""
 
-    target: Target
+    target: CirculantWeight
     block: int
     exact: BlockCirculant | None  #: The structure that the weight already has at this block.
 
 
 def choose_blocks(
     model: ir.Model,
-    targets: list[Target],
+    targets: list[CirculantWeight],
     block: int | Literal["full"] | None,
     stated: bool,
     untrained: bool,
@@ -42,7 +42,7 @@ def choose_blocks(
     the result must meet the budget as this pass leaves it.
     """
 
-    def gains(target: Target, size: int) -> bool:
+    def gains(target: CirculantWeight, size: int) -> bool:
         saved = (target.layer.layout.size - size) * content(target.layer.weight).itemsize
         return bool(saved > (0 if stated else _OVERHEAD_BYTES))
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.graph.edit import Editor, ints
+from onnxshrink.utils.arrays import Array
 
 
 @dataclass

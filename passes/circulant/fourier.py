@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.opset import opset
+from onnxshrink.io.opset import opset
 
 from .emit import Emitter
 

@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, content, name_of, operand
-from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.layers.layer import Kind, Layer
 from onnxshrink.solve.circulant import BlockCirculant
 
 from . import fourier, waves
 from .emit import Emitter
-from .target import Form, Target
+from .weight import CirculantWeight, Form
 
 _FLOAT = ir.DataType.FLOAT
 _END = np.iinfo(np.int64).max
@@ -30,7 +30,9 @@ class Rewriter:
         self.editor = Editor(model)
         self._cosines: dict[int, tuple[ir.Value, ir.Value]] = {}
 
-    def rewrite(self, target: Target, found: BlockCirculant, forms: Mapping[str, Form]) -> None:
+    def rewrite(
+        self, target: CirculantWeight, found: BlockCirculant, forms: Mapping[str, Form]
+    ) -> None:
         """``forms`` has one for each reader. Nodes that nothing reads any more are left behind."""
         editor, weight = self.editor, target.layer.weight
         assert weight.graph is not None
@@ -113,7 +115,7 @@ class Rewriter:
 
 def _expand(
     emit: Emitter,
-    target: Target,
+    target: CirculantWeight,
     found: BlockCirculant,
     vectors: ir.Value,
     gains: ir.Value | None,

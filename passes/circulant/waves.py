@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph import cost
+from onnxshrink.layers import cost
+from onnxshrink.utils.arrays import Array
 
 from .emit import Emitter
 

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxshrink.context import Context, remember_names
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph.defaults import OVERRIDABLE_IR
+from onnxshrink.core.context import Context, remember_names
+from onnxshrink.io.defaults import OVERRIDABLE_IR
 from onnxshrink.runtime.equivalence import Reference
 from onnxshrink.runtime.session import RunError
 
@@ -45,9 +45,11 @@ class Clean(Pass):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         job, steps = context.job, _steps(context)
-        reference = Reference(model, job.tune.samples)
+        reference = Reference(model, job.validation.samples)
         overridable = model.ir_version >= OVERRIDABLE_IR
-        count = fix_weights(model, {*job.tune.samples.first.feed, *job.judge.samples.first.feed})
+        count = fix_weights(
+            model, {*job.validation.samples.first.feed, *job.test.samples.first.feed}
+        )
         flatten(model)
         outcome = _all_at_once(model, steps, reference) or _one_by_one(model, steps, reference)
         if overridable and count:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.graph.edit import (
     Editor,
     assign,
@@ -24,7 +23,8 @@ from onnxshrink.graph.edit import (
     remove_unused,
     sole_reader,
 )
-from onnxshrink.graph.layers import Kind, Layer, find_layers
+from onnxshrink.layers.layer import Kind, Layer, find_layers
+from onnxshrink.utils.arrays import Array
 
 
 def fold_affine(model: ir.Model) -> dict[str, str]:

@@ -11,9 +11,9 @@ from onnxscript.optimizer import fold_constants_ir
 
 from onnxshrink.graph.edit import Editor, is_constant, is_op, name_of, remove_unused
 from onnxshrink.graph.expressions import NEVER_FOLDED, SMALL, computing, constant_expressions
-from onnxshrink.graph.io import is_big
-from onnxshrink.graph.opset import opset
 from onnxshrink.graph.paging import LARGE
+from onnxshrink.io.models import is_big
+from onnxshrink.io.opset import opset
 from onnxshrink.runtime.session import Session
 
 _UNBOUNDED = 1 << 62

@@ -10,13 +10,13 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.context import Context
-from onnxshrink.graph import cost
-from onnxshrink.graph.channels.groups import Channels, Group, Tap
+from onnxshrink.calibration.activation_cache import ActivationCache
+from onnxshrink.channels.groups import Channels, Group, Tap
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, content
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.runtime.frontier import Frontier
+from onnxshrink.layers import cost
+from onnxshrink.layers.layer import Kind, Layer
+from onnxshrink.utils.arrays import Array
 
 
 def drop_dead_channels(model: ir.Model, context: Context) -> dict[str, str]:
@@ -60,8 +60,8 @@ def _settle(model: ir.Model, channels: Channels, context: Context) -> dict[str, 
     groups = [group for group in channels.groups if not (group.blocked or group.normalised)]
     constant = {group: _all_zero(group.writers) & group.steady for group in groups}
     taps = [tap for group in groups if constant[group].any() for tap in group.readers]
-    frontier = Frontier(model, context.job.tune.samples.head(1))
-    inputs = dict(zip(taps, frontier.fetch(*(tap.layer.input for tap in taps)), strict=True))
+    cache = ActivationCache(model, context.job.validation.samples.head(1))
+    inputs = dict(zip(taps, cache.fetch(*(tap.layer.input for tap in taps)), strict=True))
     editor, doomed = Editor(model), {}
     for group in groups:
         levels = {tap: _levels(tap, inputs[tap][0]) for tap in group.readers if tap in inputs}

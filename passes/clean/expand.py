@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Shapes
-from onnxshrink.context import Context
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, content, ints, is_op, name_of, operand, remove_unused
-from onnxshrink.graph.layers import layers_of
-from onnxshrink.graph.opset import opset
+from onnxshrink.io.opset import opset
+from onnxshrink.layers.layer import layers_of
+from onnxshrink.utils.arrays import Array, Shapes
 
 from .structure import simplify
 

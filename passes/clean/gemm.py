@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, constant, is_op, operand, other_input, required
-from onnxshrink.graph.layers import Kind, Layer, find_layers
-from onnxshrink.graph.opset import opset
+from onnxshrink.io.opset import opset
+from onnxshrink.layers.layer import Kind, Layer, find_layers
 
 
 def normalise_gemms(model: ir.Model) -> None:

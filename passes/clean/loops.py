@@ -9,7 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_constant, is_op, required
-from onnxshrink.graph.opset import opset
+from onnxshrink.io.opset import opset
 
 
 def hoist_invariants(model: ir.Model) -> None:

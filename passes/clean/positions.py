@@ -23,8 +23,8 @@ from onnx_ir.passes import common
 
 from onnxshrink.graph.edit import Editor, content, is_op, remove_unused, required
 from onnxshrink.graph.operators import FAR
-from onnxshrink.graph.opset import opset
 from onnxshrink.graph.symbolic import SymbolicShapes
+from onnxshrink.io.opset import opset
 
 from .picks import Needs, Pick, needs, selection
 

@@ -7,8 +7,8 @@ from collections.abc import Container
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxshrink.graph.defaults import OVERRIDABLE_IR, defaults_hidden, listed, listed_weights
 from onnxshrink.graph.edit import Editor, remove_unused, required
+from onnxshrink.io.defaults import OVERRIDABLE_IR, defaults_hidden, listed, listed_weights
 
 from .constants import fold_constants
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, content, name_of, remove_unused
 from onnxshrink.graph.expressions import SMALL
-from onnxshrink.graph.layers import Kind, find_layers
+from onnxshrink.layers.layer import Kind, find_layers
 
 
 def tie_weights(model: ir.Model) -> dict[str, str]:

@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import Field
 
-from onnxshrink.context import Context
+from onnxshrink.calibration.layerwise import can_fit
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph import fake
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, content, remove_unused
-from onnxshrink.graph.layers import Layer, by_weight, read_otherwise, sift
-from onnxshrink.graph.recurrent import gates_of, is_recurrent, mixed_readers
-from onnxshrink.runtime.walk import can_fit
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Layer, by_weight, read_otherwise, sift
+from onnxshrink.layers.recurrent import gates_of, is_recurrent, mixed_readers
 
 from ..gridding import ON_A_GRID
 from . import rewrite
@@ -57,10 +57,12 @@ class GateShare(Pass):
             outcome.notes.append("gate-share found no LSTM or GRU whose gates it could share.")
             return outcome
         job, editor = context.job, Editor(outcome.model)
-        walk, shapes = context.walk(outcome.model, model), context.shapes(model)
+        calibrator, shapes = context.calibrator(outcome.model, model), context.shapes(model)
         for readers in job.track(chosen, "Sharing gates"):
             lead = gates_of(readers[0])
-            moments = walk.moments(lead) if walk and can_fit(lead, outcome.model) else None
+            moments = (
+                calibrator.moments(lead) if calibrator and can_fit(lead, outcome.model) else None
+            )
             fit = partial(nearest, matrices=self.matrices, per_unit=self.per_unit)
             if moments is None:
                 sharing = fit(lead.matrix(), np.ones(lead.gates), covariance=None)
@@ -91,7 +93,7 @@ class GateShare(Pass):
             return "it has only one gate"
         if lead.on_state and not self.recurrent:
             return "a recurrent matrix: shared only with recurrent=true"
-        if fake.grid_of(lead.weight):
+        if fake_quant.grid_of(lead.weight):
             return ON_A_GRID
         coefficients = lead.gates * (lead.units if self.per_unit else 1)
         kept = self.matrices * (lead.units * lead.width + coefficients)

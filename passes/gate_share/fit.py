@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 
 
 @dataclass(frozen=True)

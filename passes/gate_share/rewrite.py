@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink.arrays import Shapes
-from onnxshrink.graph import cost, recurrent
 from onnxshrink.graph.edit import Editor, ints
-from onnxshrink.graph.layers import Layer
-from onnxshrink.graph.opset import opset
-from onnxshrink.graph.recurrent import Gates
+from onnxshrink.io.opset import opset
+from onnxshrink.layers import cost, recurrent
+from onnxshrink.layers.layer import Layer
+from onnxshrink.layers.recurrent import Gates
+from onnxshrink.utils.arrays import Shapes
 
 from .fit import Sharing
 

@@ -12,15 +12,16 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import Field, field_validator
 
-from onnxshrink import numerals
-from onnxshrink.context import Context
 from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph import fake, packing
+from onnxshrink.core.context import Context
+from onnxshrink.core.settings import Duration, Settings
 from onnxshrink.graph.edit import Editor
-from onnxshrink.graph.layers import Layer, layers_by_name
-from onnxshrink.ranks import rank
-from onnxshrink.settings import Duration, Settings
-from onnxshrink.train.recipe import are_few
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Layer, layers_by_name
+from onnxshrink.lowering import packing
+from onnxshrink.train.config import are_few
+from onnxshrink.utils import numerals
+from onnxshrink.utils.torchrun import rank
 
 from .. import gridding
 from ..finetune import Finetune, can_train
@@ -81,7 +82,7 @@ class Inq(Pass):
             _shares(value)
         return value
 
-    def steers(self) -> bool:
+    def uses_validation(self) -> bool:
         return self.train is not False
 
     def check_setup(self, settings: Settings) -> None:
@@ -104,18 +105,18 @@ class Inq(Pass):
         if trains:
             # On few samples least squares does better than training, which then comes last.
             size = sum(readers[0].layout.size for readers in weights)
-            few = self.train is None and are_few(context.job.fit, size)
+            few = self.train is None and are_few(context.job.calibration, size)
             rounds = [shares] if few else [[share] for share in shares]
             self._with_training(outcome, names, rounds, states, context)
         elif names:
             self._advance(model, model.clone(), names, shares, states, context)
         layers = _named(outcome.model, names)
         for layer, readers in zip(layers, weights, strict=True):
-            fake.attach_grid(layer, grid := states[layer.name].grid)
+            fake_quant.attach_grid(layer, grid := states[layer.name].grid)
             extent = "channel" if grid.scale.size > 1 else "layer"
             what = f"{len(grid.levels)} levels, with a range per {extent}"
             outcome.changed |= dict.fromkeys((reader.name for reader in readers), what)
-        if context.job.fit is None:
+        if context.job.calibration is None:
             outcome.notes.append("Without data, inq could only snap all weights at once.")
         if self.export is not None and rank() == 0:
             export((layer.weight for layer in layers), self.export)
@@ -150,10 +151,10 @@ class Inq(Pass):
         context: Context,
     ) -> None:
         """Take each layer through these steps, with least squares in between."""
-        job, walk, editor = context.job, context.walk(model, reference), Editor(model)
+        job, calibrator, editor = context.job, context.calibrator(model, reference), Editor(model)
         rng = np.random.default_rng(job.settings.seed) if self.partition == "random" else None
         for layer in job.track(_named(model, names), "Snapping weights"):
-            moments, matrix = gridding.observe(walk, layer, model), layer.matrix()
+            moments, matrix = gridding.observe(calibrator, layer, model), layer.matrix()
             fit = None if moments is None else (moments.refit(), moments.damped())
             if layer.name not in states:
                 matrix = matrix if fit is None else fit[0]
@@ -161,7 +162,7 @@ class Inq(Pass):
             for share in shares:
                 matrix = states[layer.name].advance(matrix, share, rng, fit)
             gridding.set_weight(editor, layer, matrix, moments)
-            fake.freeze(layer, states[layer.name].frozen)
+            fake_quant.freeze(layer, states[layer.name].frozen)
 
 
 def _named(model: ir.Model, names: list[str]) -> list[Layer]:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.errors import UsageError
-from onnxshrink.files import check_writable, staged
 from onnxshrink.graph.edit import content, name_of
+from onnxshrink.utils.errors import UsageError
+from onnxshrink.utils.files import check_writable, staged
 
 _PARTS = ("sign", "exponent")
 

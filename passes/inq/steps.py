@@ -7,10 +7,10 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.solve.grids import IntGrid
+from onnxshrink.solve.grids import QuantParams
 from onnxshrink.solve.levels import power_grid
 from onnxshrink.solve.rounding import refit_free, round_with_feedback
+from onnxshrink.utils.arrays import Array
 
 Range: TypeAlias = Literal["auto", "layer", "channel"]
 
@@ -20,12 +20,12 @@ _LAYER_TOLERANCE = 1.1
 
 @dataclass
 class Progress:
-    grid: IntGrid
+    grid: QuantParams
     frozen: Array  #: In the shape of the matrix.
 
     @classmethod
     def start(cls, matrix: Array, bits: int, extent: Range) -> Self:
-        def error(grid: IntGrid) -> float:
+        def error(grid: QuantParams) -> float:
             lost, whole = (
                 np.square(a).sum(axis=1) for a in (grid.nearest(matrix) - matrix, matrix)
             )

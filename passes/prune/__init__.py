@@ -5,34 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Any, Literal
 
 import onnx_ir as ir
 from pydantic import Field
 
-from onnxshrink.allocator import Plan
-from onnxshrink.context import UNSEEN, Context
-from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph import cost
-from onnxshrink.graph.io import tensor_bytes
+from onnxshrink.contract import Outcome
+from onnxshrink.core.context import UNSEEN, Context
+from onnxshrink.io.models import tensor_bytes
+from onnxshrink.layers import cost
+from onnxshrink.search.driver import Moves, SearchedPass
+from onnxshrink.search.tradeoff import Plan
 
 from . import amounts
+from .analysis import PruningAnalysis
 from .probe import calibrate
 from .rebuild import rebuild
-from .scores import Rankings, Score, rank
-from .site import Site
+from .scores import EFFORT, Rankings, Score, rank
+from .widths import Widths
+
+__all__ = ["EFFORT", "Prune", "Widths"]
 
 #: The share of the channels that is kept when no budget can decide.
 DEFAULT_KEEP = 0.6
-_FIRST_GUESS = 0.06**2  # Damage: the squared relative error at the outputs.
 _WORTH = 0.98  # A search must leave less than this share of the multiplies or of the bytes.
 _NO_GAIN = "the budget allows no cut that saves 2%"
 _NO_DATA = "no data to judge by: give --data, or an amount such as keep=0.6"
 
-_Build: TypeAlias = Callable[[Plan[int]], Outcome]
 
-
-class Prune(Pass):
+class Prune(SearchedPass):
     """Remove hidden nodes, channels, attention heads and whole residual branches.
 
     Tensors really shrink; nothing is masked. With data it removes what adds least error at the
@@ -41,8 +42,6 @@ class Prune(Pass):
     """
 
     name = "prune"
-    stage = Stage.STRUCTURE
-    plans = True
     amounts = ("keep",)
 
     keep: float | None = Field(
@@ -65,68 +64,85 @@ class Prune(Pass):
     @classmethod
     def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
         """A layer can shrink if any group of channels that it writes or reads can."""
-        site = Site.survey(model, context)
-        free = (tap.layer.name for group in site.groups for tap in (*group.writers, *group.readers))
-        return {**site.reasons(""), **dict.fromkeys(free)}
+        analysis = PruningAnalysis.of(model, context)
+        free = (
+            tap.layer.name for group in analysis.groups for tap in (*group.writers, *group.readers)
+        )
+        return {**analysis.reasons(""), **dict.fromkeys(free)}
+
+    def moves(self, model: ir.Model, context: Context) -> Moves[Any]:
+        analysis = _analysis(model, context)
+        if not analysis.groups or context.for_search().job.calibration is None:
+            return Moves.none(_unchanged(model, analysis, context))
+        rankings, build = self._ranked(analysis, context, probed=True)
+        if self.scope == "model":
+            return Moves(
+                amounts.curve(analysis, rankings, context, self.align, self.branches), build
+            )
+        curve = amounts.even_curve(analysis, rankings, self.align)
+        return Moves(
+            curve, lambda plan: build(amounts.even(analysis, plan[amounts.ALL], self.align))
+        )
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        site = context.once("site", lambda: Site.survey(model, context))
-        blind = context.job.fit is None
-        self.check_plan({group.name for group in site.groups})
-        searching = self.keep is None and self.plan is None and context.budget is not None
-        if not site.groups or (searching and context.for_search().job.fit is None):
-            return Outcome(model, untouched=site.reasons(_NO_DATA if blind else UNSEEN), plan={})
-        score = self.score
-        if score in ("auto", "error"):
-            score = "l1" if blind else "error"
-        even = blind or self.scope == "layer" or self.plan is not None
-        planned = amounts.planned(site, self.plan or {})
-        ranked = rank(site, score, context)
-        if searching or not even:
-            rankings = context.once("rankings", lambda: calibrate(site, ranked, context))
+        analysis, blind = _analysis(model, context), context.job.calibration is None
+        self.check_plan({group.name for group in analysis.groups})
+        if self.adapts() and context.budget is not None:
+            outcome = super().run(model, context)
+            if outcome.changed and not _worth_it(analysis, outcome.model, context):
+                return Outcome(model, untouched=analysis.reasons(_NO_GAIN), plan={})
+            return outcome
+        if not analysis.groups:
+            return _unchanged(model, analysis, context)
+        if self.plan is not None:
+            plan = amounts.planned(analysis, self.plan)
+            return self._ranked(analysis, context, probed=False)[1](plan)
+        keep, even = self.keep or DEFAULT_KEEP, blind or self.scope == "layer"
+        rankings, build = self._ranked(analysis, context, probed=not even)
+        if even:
+            plan = amounts.even(analysis, keep, self.align)
+        else:
+            curve = amounts.curve(analysis, rankings, context, self.align, self.branches)
+            plan = amounts.keeping(analysis, curve, keep)
+        outcome = build(plan)
+        outcome.notes += amounts.remarks(analysis, plan, keep)
+        if blind and (self.score == "error" or self.refit):
+            outcome.notes.append(
+                f"Without data, prune ranked by {self._score(context)} and refitted nothing."
+            )
+        return outcome
+
+    def _score(self, context: Context) -> Score:
+        by_default: Score = "l1" if context.job.calibration is None else "error"
+        return by_default if self.score in ("auto", "error") else self.score
+
+    def _ranked(
+        self, analysis: PruningAnalysis, context: Context, probed: bool
+    ) -> tuple[Rankings, Callable[[Plan[int]], Outcome]]:
+        """The order of each group's units, and what carries out a plan in that order.
+
+        Only ``probed`` rankings have errors that compare from group to group.
+        """
+        ranked = rank(analysis, score := self._score(context), context)
+        if probed:
+            rankings = context.once("rankings", lambda: calibrate(analysis, ranked, context))
         else:
             rankings = {group.name: replace(ranking, fits={}) for group, ranking in ranked}
         refit = score == "error" if self.refit is None else self.refit
-        build = partial(rebuild, site, rankings, context, refit)
-        if self.plan is not None:
-            return build(planned)
-        keep = None if searching else self.keep or DEFAULT_KEEP
-        outcome = (self._evenly if even else self._by_damage)(site, rankings, context, build, keep)
-        if searching and outcome.changed and not _worth_it(site, outcome.model, context):
-            return Outcome(model, untouched=site.reasons(_NO_GAIN), plan={})
-        if blind and (self.score == "error" or self.refit):
-            outcome.notes.append(f"Without data, prune ranked by {score} and refitted nothing.")
-        return outcome
-
-    def _evenly(
-        self, site: Site, rankings: Rankings, context: Context, build: _Build, keep: float | None
-    ) -> Outcome:
-        if keep is not None:
-            return _stated(site, build, amounts.even(site, keep, self.align), keep)
-
-        def build_share(plan: Plan[float]) -> Outcome:
-            return build(amounts.even(site, plan[amounts.ALL], self.align))
-
-        ladder = amounts.even_ladder(site, rankings, self.align)
-        return context.search(site.model, ladder, build_share, _FIRST_GUESS)
-
-    def _by_damage(
-        self, site: Site, rankings: Rankings, context: Context, build: _Build, keep: float | None
-    ) -> Outcome:
-        ladder = amounts.ladder(site, rankings, context, self.align, self.branches)
-        if keep is not None:
-            return _stated(site, build, amounts.keeping(site, ladder, keep), keep)
-        return context.search(site.model, ladder, build, _FIRST_GUESS)
+        return rankings, partial(rebuild, analysis, rankings, context, refit)
 
 
-def _worth_it(site: Site, pruned: ir.Model, context: Context) -> bool:
+def _analysis(model: ir.Model, context: Context) -> PruningAnalysis:
+    return context.once("analysis", lambda: PruningAnalysis.of(model, context))
+
+
+def _unchanged(model: ir.Model, analysis: PruningAnalysis, context: Context) -> Outcome:
+    why = _NO_DATA if context.job.calibration is None else UNSEEN
+    return Outcome(model, untouched=analysis.reasons(why), plan={})
+
+
+def _worth_it(analysis: PruningAnalysis, pruned: ir.Model, context: Context) -> bool:
     """A cut that nobody would notice is not worth any of the budget."""
-    before = cost.multiplies(site.model, site.shapes)
+    before = cost.multiplies(analysis.model, analysis.shapes)
     after = cost.multiplies(pruned, context.shapes(pruned))
-    return after < _WORTH * before or tensor_bytes(pruned) < _WORTH * tensor_bytes(site.model)
-
-
-def _stated(site: Site, build: _Build, plan: Plan[int], keep: float) -> Outcome:
-    outcome = build(plan)
-    outcome.notes += amounts.remarks(site, plan, keep)
-    return outcome
+    return after < _WORTH * before or tensor_bytes(pruned) < _WORTH * tensor_bytes(analysis.model)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import bisect
 
-from onnxshrink.allocator import Choice, Ladder, Plan
-from onnxshrink.context import Context
+from onnxshrink.channels.groups import Group
 from onnxshrink.contract import Choices
-from onnxshrink.errors import UsageError
-from onnxshrink.graph import cost
-from onnxshrink.graph.channels.groups import Group
+from onnxshrink.core.context import Context
+from onnxshrink.layers import cost
+from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
+from onnxshrink.utils.errors import UsageError
 
+from .analysis import PruningAnalysis
 from .scores import Rankings
-from .site import Site
 
 #: The one name in the plans of an even ladder.
 ALL = "all"
@@ -27,49 +27,51 @@ def _counts(group: Group, align: int) -> list[int]:
     return [group.size, *reversed(range(step, group.size, step))]
 
 
-def _kept_share(site: Site, plan: Plan[int]) -> float:
-    kept = sum(plan[group.name] * group.unit_width for group in site.groups)
-    return kept / sum(group.size * group.unit_width for group in site.groups)
+def _kept_share(analysis: PruningAnalysis, plan: Plan[int]) -> float:
+    kept = sum(plan[group.name] * group.unit_width for group in analysis.groups)
+    return kept / sum(group.size * group.unit_width for group in analysis.groups)
 
 
-def even(site: Site, keep: float, align: int) -> Plan[int]:
+def even(analysis: PruningAnalysis, keep: float, align: int) -> Plan[int]:
     """The same share of each group, as nearly as its steps allow."""
 
     def nearest(group: Group) -> int:
         return min(_counts(group, align), key=lambda count: abs(count - keep * group.size))
 
-    return {group.name: nearest(group) for group in site.groups}
+    return {group.name: nearest(group) for group in analysis.groups}
 
 
-def even_ladder(site: Site, rankings: Rankings, align: int) -> Ladder[float]:
+def even_curve(analysis: PruningAnalysis, rankings: Rankings, align: int) -> TradeoffCurve[float]:
     """A ladder over the one share that all groups keep."""
     choices = []
     for step in range(_EVEN_STEPS, 0, -1):
-        plan = even(site, keep := step / _EVEN_STEPS, align)
-        damage = sum(rankings[name].damage(count) for name, count in plan.items())
-        choices.append(Choice(keep, _kept_share(site, plan), damage))
-    return Ladder({ALL: choices})
+        plan = even(analysis, keep := step / _EVEN_STEPS, align)
+        error = sum(rankings[name].error(count) for name, count in plan.items())
+        choices.append(Move(keep, _kept_share(analysis, plan), error))
+    return TradeoffCurve({ALL: choices})
 
 
-def _price(group: Group, site: Site, context: Context) -> float:
+def _price(group: Group, analysis: PruningAnalysis, context: Context) -> float:
     """What the whole group costs, in the terms of the run's goal."""
     taps = group.writers + group.readers
     if context.job.settings.goal == "size":
         return sum(tap.share * tap.layer.layout.size for tap in taps)
-    products = sum(t.share * (cost.float_time(t.layer, site.shapes) - cost.NODE) for t in taps)
+    products = sum(t.share * (cost.float_time(t.layer, analysis.shapes) - cost.NODE) for t in taps)
     return products + _ELEMENT * group.elements
 
 
-def options(site: Site, align: int, branches: bool) -> dict[str, list[int]]:
+def options(analysis: PruningAnalysis, align: int, branches: bool) -> dict[str, list[int]]:
     """For each group, the numbers of units that it may keep. 0 takes its branch away."""
-    ends = site.branch_ends() if branches else {}
-    return {group.name: _counts(group, align) + [0] * (group.name in ends) for group in site.groups}
+    ends = analysis.branch_ends() if branches else {}
+    return {
+        group.name: _counts(group, align) + [0] * (group.name in ends) for group in analysis.groups
+    }
 
 
-def planned(site: Site, plan: Choices) -> Plan[int]:
+def planned(analysis: PruningAnalysis, plan: Choices) -> Plan[int]:
     """A recipe's counts, checked, for all groups."""
-    counts, ends = {}, site.branch_ends()
-    for group in site.groups:
+    counts, ends = {}, analysis.branch_ends()
+    for group in analysis.groups:
         count, step = plan.get(group.name, group.size), group.step(1)
         least = 0 if group.name in ends else step
         if count != group.size and count not in range(least, group.size, step):
@@ -81,26 +83,26 @@ def planned(site: Site, plan: Choices) -> Plan[int]:
     return counts
 
 
-def ladder(
-    site: Site, rankings: Rankings, context: Context, align: int, branches: bool
-) -> Ladder[int]:
-    counts, choices = options(site, align, branches), {}
-    for group in site.groups:
-        each, ranking = _price(group, site, context) / group.size, rankings[group.name]
-        choices[group.name] = [Choice(n, n * each, ranking.damage(n)) for n in counts[group.name]]
-    return Ladder(choices)
+def curve(
+    analysis: PruningAnalysis, rankings: Rankings, context: Context, align: int, branches: bool
+) -> TradeoffCurve[int]:
+    counts, choices = options(analysis, align, branches), {}
+    for group in analysis.groups:
+        each, ranking = _price(group, analysis, context) / group.size, rankings[group.name]
+        choices[group.name] = [Move(n, n * each, ranking.error(n)) for n in counts[group.name]]
+    return TradeoffCurve(choices)
 
 
-def keeping(site: Site, ladder: Ladder[int], keep: float) -> Plan[int]:
+def keeping(analysis: PruningAnalysis, curve: TradeoffCurve[int], keep: float) -> Plan[int]:
     """The gentlest plan that keeps no more than this share of the channels, or the boldest."""
 
-    def enough(rung: int) -> bool:
-        return _kept_share(site, ladder.plan(rung)) <= keep
+    def enough(point: int) -> bool:
+        return _kept_share(analysis, curve.plan(point)) <= keep
 
-    return ladder.plan(bisect.bisect_left(range(ladder.top), True, key=enough))
+    return curve.plan(bisect.bisect_left(range(curve.top), True, key=enough))
 
 
-def remarks(site: Site, plan: Plan[int], keep: float) -> list[str]:
-    if abs((kept := _kept_share(site, plan)) - keep) <= _NEAR:
+def remarks(analysis: PruningAnalysis, plan: Plan[int], keep: float) -> list[str]:
+    if abs((kept := _kept_share(analysis, plan)) - keep) <= _NEAR:
         return []
     return [f"prune kept {kept:.2f} of the channels: widths move in steps, too coarse for {keep}."]

@@ -12,51 +12,43 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.calibration.sensitivity import MAX_PROBES, UNTOUCHABLE
-from onnxshrink.context import Context
+from onnxshrink.channels.groups import Group, Tap
+from onnxshrink.core.context import Context
 from onnxshrink.evaluation.gate import WORST, Gate
-from onnxshrink.graph.channels.groups import Group, Tap
 from onnxshrink.graph.edit import Editor, assign, content
-from onnxshrink.graph.layers import Layer, layers_by_name
 from onnxshrink.graph.lengths import deciding_lengths
-from onnxshrink.graph.recurrent import affine
+from onnxshrink.layers.layer import Layer, layers_by_name
+from onnxshrink.layers.recurrent import affine
+from onnxshrink.utils.arrays import Array
 
+from .analysis import PruningAnalysis
 from .scores import Fit, Ranking, Rankings
-from .site import Site
 
 _KEEPS = (0.4, 0.1, 0.0)  # The shares of a group that its probes leave.
 _TELLING = 0.01**2  # The damage at which a probe is deep enough.
-_WORK, _LEAST, _MOST = 2e12, 4, 512  # Multiplies for all probes, and samples for each.
 
 
-def probe_gate(model: ir.Model, context: Context, probes: int) -> Gate:
-    """Measures changed copies of ``model``, on as many samples as this many probes can afford."""
-    job = context.job
-    assert job.fit is not None
-    steering = replace(job.tune.samples, tokens=job.fit.tokens).head(_MOST)
-    samples = job.afford(steering, _WORK / min(probes, MAX_PROBES), _LEAST)
-    return job.probe_gate(model, samples)
-
-
-def calibrate(site: Site, ranked: Iterable[tuple[Group, Ranking]], context: Context) -> Rankings:
+def calibrate(
+    analysis: PruningAnalysis, ranked: Iterable[tuple[Group, Ranking]], context: Context
+) -> Rankings:
     """Scale each ranking's errors to the estimated error at the model's outputs.
 
     Of very many groups only some are probed, and each other takes the last factor that was found.
     """
-    if not site.groups:
+    if not analysis.groups:
         return {}
-    gate = probe_gate(site.model, context, len(site.groups))
-    stride = -(-len(site.groups) // MAX_PROBES)
+    gate = context.probe_gate(analysis.model, len(analysis.groups), held_out=True)
+    stride = -(-len(analysis.groups) // MAX_PROBES)
     factor, rankings = 1.0, {}
-    deciding, risky, broke = deciding_lengths(site.model), [], False
+    deciding, risky, broke = deciding_lengths(analysis.model), [], False
     for index, (group, ranking) in enumerate(ranked):
         factors = np.full(group.size, factor)
         decides = any(tap.layer.node in deciding for tap in group.readers)
         risky += [group.name] * decides
         if index % stride == 0 and not (decides and broke):
-            factors, damage = _factors(site.model, gate, group, ranking)
-            broke |= decides and damage == WORST
+            factors, error = _factors(analysis.model, gate, group, ranking)
+            broke |= decides and error == WORST
         factor = factor if decides and broke else factors[-1]
         rankings[group.name] = replace(ranking, errors=factors * ranking.errors, fits={})
     for name in risky * broke:  # A probe that leaves an output's length alone has been lucky.
@@ -70,16 +62,16 @@ def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> tup
 
     A cut that takes only dead or repeated units says nothing of the others, so it goes deeper.
     """
-    factors, gone, damage = np.zeros(group.size), 0, 0.0
+    factors, gone, error = np.zeros(group.size), 0, 0.0
     for share in _KEEPS:
         kept = max(round(share * group.size), 1)
-        if (error := ranking.errors[gone:-kept].sum()) > 0:
-            before, damage = damage, gate.estimated_error(_masked(model, group, ranking, kept))
-            factors[gone:] = max((damage - before) / error, factors[-1])
+        if (inner := ranking.errors[gone:-kept].sum()) > 0:
+            before, error = error, gate.estimated_error(_masked(model, group, ranking, kept))
+            factors[gone:] = max((error - before) / inner, factors[-1])
             gone = group.size - kept
-        if damage > _TELLING:
+        if error > _TELLING:
             break
-    return factors, damage
+    return factors, error
 
 
 def _masked(model: ir.Model, group: Group, ranking: Ranking, count: int) -> ir.Model:

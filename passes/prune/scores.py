@@ -9,15 +9,15 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.context import Context
-from onnxshrink.graph.channels.groups import Group, Tap
-from onnxshrink.graph.recurrent import affine
-from onnxshrink.runtime.walk import Walk, can_fit
+from onnxshrink.calibration.layerwise import LayerwiseCalibrator, can_fit
+from onnxshrink.channels.groups import Group, Tap
+from onnxshrink.core.context import Context
+from onnxshrink.layers.recurrent import affine
 from onnxshrink.solve.moments import Moments
 from onnxshrink.solve.select import Reader, invert, select
+from onnxshrink.utils.arrays import Array
 
-from .site import Site
+from .analysis import PruningAnalysis
 
 Score: TypeAlias = Literal["auto", "error", "l1", "l1-in", "l1-out"]
 
@@ -42,7 +42,7 @@ class Ranking:
     fits: dict[Tap, Fit] = field(default_factory=dict)
     mean: Array | None = None  #: Of the output of the group's last reader.
 
-    def damage(self, kept: int) -> float:
+    def error(self, kept: int) -> float:
         return float(self.errors[: len(self.order) - kept].sum())
 
 
@@ -50,12 +50,15 @@ Rankings: TypeAlias = dict[str, Ranking]  #: By the name of the group.
 
 
 def rank(
-    site: Site, score: Score, context: Context, walk: Walk | None = None
+    analysis: PruningAnalysis,
+    score: Score,
+    context: Context,
+    calibrator: LayerwiseCalibrator | None = None,
 ) -> Iterator[tuple[Group, Ranking]]:
     """Each group with its ranking, as soon as that is known. A walk may be shared."""
     if score == "error":
-        return _by_error(site, context, walk)
-    return ((group, _by_magnitude(group, score)) for group in site.groups)
+        return _by_error(analysis, context, calibrator)
+    return ((group, _by_magnitude(group, score)) for group in analysis.groups)
 
 
 def _by_magnitude(group: Group, score: Score) -> Ranking:
@@ -73,18 +76,20 @@ def _shares(sizes: Array) -> Array:
     return shares
 
 
-def _by_error(site: Site, context: Context, walk: Walk | None) -> Iterator[tuple[Group, Ranking]]:
+def _by_error(
+    analysis: PruningAnalysis, context: Context, calibrator: LayerwiseCalibrator | None
+) -> Iterator[tuple[Group, Ranking]]:
     """One walk. A group is ranked once its last reader has been seen."""
-    job, walk = context.job, walk or context.walk(site.model, None, EFFORT)
-    assert walk is not None
+    job, calibrator = context.job, calibrator or context.calibrator(analysis.model, None, EFFORT)
+    assert calibrator is not None
     taps: defaultdict[str, list[tuple[Group, Tap]]] = defaultdict(list)
-    for group in site.groups:
+    for group in analysis.groups:
         for tap in group.readers:
             taps[tap.layer.name].append((group, tap))
     fits: defaultdict[Group, dict[Tap, Fit]] = defaultdict(dict)
-    layers = [affine(layer) for layer in site.layers if layer.name in taps]
+    layers = [affine(layer) for layer in analysis.layers if layer.name in taps]
     for layer in job.track(layers, "Ranking channels"):
-        moments = walk.moments(layer) if can_fit(layer, site.model) else None
+        moments = calibrator.moments(layer) if can_fit(layer, analysis.model) else None
         whole = None if moments is None else _fit(moments)
         for group, tap in taps[layer.name]:
             if whole is not None:

@@ -14,8 +14,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Shapes
-from onnxshrink.graph import fake
 from onnxshrink.graph.edit import (
     Editor,
     constant,
@@ -26,9 +24,11 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.progress import Track
-from onnxshrink.solve.ranges import Sketch
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Kind, Layer
+from onnxshrink.solve.ranges import ActivationStats
+from onnxshrink.utils.arrays import Array, Shapes
+from onnxshrink.utils.progress import Track
 
 from .noise import NoiseModel, by_input_channel
 
@@ -63,12 +63,12 @@ class Equalizer:
         self,
         model: ir.Model,
         free: Iterable[Layer],
-        sketches: dict[str, Sketch],
+        activation_stats: dict[str, ActivationStats],
         shapes: Shapes,
         weight_share: float,
         per_channel: bool,
     ) -> None:
-        self._editor, self._sketches, self._shapes = Editor(model), sketches, shapes
+        self._editor, self._activation_stats, self._shapes = Editor(model), activation_stats, shapes
         self._weight_share, self._per_channel = weight_share, per_channel
         plain = [
             layer
@@ -82,7 +82,7 @@ class Equalizer:
 
     def run(self, integer: list[Layer], track: Track) -> None:
         """Even out the inputs of the layers that will run on integers."""
-        chosen = {x.node for x in integer if name_of(x.input) in self._sketches}
+        chosen = {x.node for x in integer if name_of(x.input) in self._activation_stats}
         done: set[ir.Value] = set()
         for layer in track(integer, "Equalizing channels"):
             if layer.input in done or layer.node not in chosen or layer.node not in self._by_node:
@@ -101,23 +101,27 @@ class Equalizer:
 
     def _scales(self, stream: _Stream, readers: list[Layer], worth: float) -> Array | None:
         """The scales with the least predicted noise, if they beat none by ``worth``."""
-        inputs = [self._sketches[name_of(layer.input)] for layer in readers]
+        inputs = [self._activation_stats[name_of(layer.input)] for layer in readers]
         models = [NoiseModel(*pair) for pair in zip(readers, inputs, strict=True)]
         # Every quantized tensor in the stream adds noise, also those that no layer reads.
-        sketches = [self._sketches[n] for n in map(name_of, stream.values) if n in self._sketches]
+        activation_stats = [
+            self._activation_stats[n]
+            for n in map(name_of, stream.values)
+            if n in self._activation_stats
+        ]
         # Scales come from half of the samples, so that the rest show what new ones will do.
-        halves = [sketch.half().reach for sketch in sketches]
+        halves = [stats.half().reach for stats in activation_stats]
         reach = np.max([half / (half.max() + 1e-30) for half in halves], axis=0)
         if readers[0].kind is Kind.CONV:  # Its range is always a fixed one.
-            sketches = [sketch.pooled() for sketch in sketches]
+            activation_stats = [stats.pooled() for stats in activation_stats]
         pull = np.max([model.reach for model in models], axis=0)
         # Under a Clip, a channel may be raised only until it meets the bound.
         least = np.maximum(
-            np.max([s.reach for s in sketches], axis=0) / stream.ceiling, 1 / _SPREAD
+            np.max([s.reach for s in activation_stats], axis=0) / stream.ceiling, 1 / _SPREAD
         )
 
         def noise(scales: Array) -> float:
-            rounding = float(np.mean([sketch.dynamic_noise(scales) for sketch in sketches]))
+            rounding = float(np.mean([stats.dynamic_noise(scales) for stats in activation_stats]))
             return sum(
                 model.from_activations(rounding, scales)
                 + self._weight_share * model.from_weights(scales)
@@ -148,15 +152,17 @@ class Equalizer:
         for node, index in stream.gains:
             self._editor.set_constant(node, index, content(required(node, index)) / scales)
         for name in map(name_of, stream.values):
-            if name in self._sketches:
-                self._sketches[name] = self._sketches[name].divided(scales)
+            if name in self._activation_stats:
+                self._activation_stats[name] = self._activation_stats[name].divided(scales)
 
     def _smooth(self, value: ir.Value, readers: list[Layer]) -> None:
         scales = self._scales(_Stream({value: None}), readers, _WORTH_A_NODE)
         if scales is None:
             return
         smoothed = self._editor.op_after(value.producer(), "Mul", value, 1 / scales)
-        self._sketches[name_of(smoothed)] = self._sketches[name_of(value)].divided(scales)
+        self._activation_stats[name_of(smoothed)] = self._activation_stats[name_of(value)].divided(
+            scales
+        )
         self._shapes[name_of(smoothed)] = self._shapes[name_of(value)]
         for layer in readers:
             layer.node.replace_input_with(0, smoothed)
@@ -211,7 +217,7 @@ class Equalizer:
         if is_op(node, "Flatten", "Reshape", "Squeeze") and axis == 1:
             before, after = (self._shapes.get(name_of(value), ()) for value in pair)
             return pair if before[:2] == after[:2] else None
-        if (bounds := fake.clamp_bounds(node)) is not None and bounds[0] == 0:
+        if (bounds := fake_quant.clamp_bounds(node)) is not None and bounds[0] == 0:
             stream.ceiling = min(stream.ceiling, bounds[1])
             return pair
         return pair if is_op(node, "LeakyRelu") or (axis == 1 and is_op(node, *_POOLS)) else None

@@ -9,12 +9,13 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
-from onnxshrink.arrays import Shapes
-from onnxshrink.errors import UsageError
-from onnxshrink.graph import cost, fake, lstm_kernel
 from onnxshrink.graph.edit import content, is_constant, is_op, sole_reader
-from onnxshrink.graph.layers import Kind, Layer, layers_of
 from onnxshrink.graph.segment import reads
+from onnxshrink.layers import cost, fake_quant
+from onnxshrink.layers.layer import Kind, Layer, layers_of
+from onnxshrink.lowering import lstm_kernel
+from onnxshrink.utils.arrays import Shapes
+from onnxshrink.utils.errors import UsageError
 
 from ..gridding import ON_A_GRID, lead_of, unusable, worth_storing
 from .regions import Regions
@@ -35,7 +36,7 @@ class Mode(StrEnum):
 
 
 @dataclass(frozen=True)
-class Treatment:
+class LayerQuantConfig:
     """What a plan gives one weight."""
 
     mode: Mode
@@ -48,7 +49,7 @@ class Treatment:
         return f"{self.mode}, {'about ' * self.coded}{self.bits:g} bits"
 
     @classmethod
-    def parse(cls, text: int | str) -> Treatment:
+    def parse(cls, text: int | str) -> LayerQuantConfig:
         pattern = rf"({'|'.join(Mode)})(?: ?, ?(?:([2-8]|16)|about ([1-7](?:\.\d+)?)) bits)?"
         if (match := re.fullmatch(pattern, " ".join(str(text).lower().split()))) is None:
             raise UsageError(
@@ -72,7 +73,7 @@ class Candidate:
     @property
     def gridded(self) -> bool:
         """Whether an earlier pass has put the weight on a grid, where it then stays."""
-        return fake.grid_of(self.lead.weight) is not None
+        return fake_quant.grid_of(self.lead.weight) is not None
 
     @property
     def lead(self) -> Layer:
@@ -107,8 +108,8 @@ class Candidate:
 
 def refusal(readers: list[Layer]) -> str | None:
     """Why the weight that these layers read stays in float."""
-    gridded = fake.grid_of(readers[0].weight)
-    if gridded and (any(map(fake.kernel_of, readers)) or not gridded.grid.fits_kernels):
+    gridded = fake_quant.grid_of(readers[0].weight)
+    if gridded and (any(map(fake_quant.kernel_of, readers)) or not gridded.grid.fits_kernels):
         return ON_A_GRID
     return unusable(readers[0])
 
@@ -146,7 +147,7 @@ def _lstm_refusal(layer: Layer, portable: bool) -> str | None:
         return "the integer LSTM needs two plain weights"
     if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # For the pair rule.
         return "the integer LSTM could saturate at an odd width"
-    grids = (fake.grid_of(each.weight) for each in both)
+    grids = (fake_quant.grid_of(each.weight) for each in both)
     if len({each.grid.zero.dtype if each else None for each in grids}) > 1:
         return "its two weights are on different kinds of grid"
     return "the integer LSTM is not portable" if portable else lstm_kernel.refusal(layer.node)
@@ -163,7 +164,7 @@ def chained(layer: Layer, outputs: set[ir.Value]) -> bool:
 
 
 def integer_outputs(layers: Iterable[Layer]) -> set[ir.Value]:
-    return {fake.clamped(layer.node.outputs[0]) for layer in layers}
+    return {fake_quant.clamped(layer.node.outputs[0]) for layer in layers}
 
 
 def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph.layers import Layer
-from onnxshrink.solve.ranges import Sketch
+from onnxshrink.layers.layer import Layer
+from onnxshrink.solve.ranges import ActivationStats
+from onnxshrink.utils.arrays import Array
 
 
 def by_input_channel(layer: Layer) -> Array:
@@ -24,12 +24,12 @@ class NoiseModel:
     read those channels multiplied.
     """
 
-    def __init__(self, layer: Layer, sketch: Sketch) -> None:
+    def __init__(self, layer: Layer, stats: ActivationStats) -> None:
         weight = by_input_channel(layer)
         self._peaks = np.abs(weight).max(axis=1)  # (groups, channels, outputs)
         self._taps = weight.shape[1]
         self._energy = np.einsum("gtco,gtco->gc", weight, weight).astype(np.float64)
-        self._variance = sketch.rows.var(axis=0, dtype=np.float64).reshape(self._energy.shape)
+        self._variance = stats.rows.var(axis=0, dtype=np.float64).reshape(self._energy.shape)
         self._signal = float(np.vdot(self._variance, self._energy)) + 1e-30
 
     @property

@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 from scipy.spatial import distance
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph import fake
 from onnxshrink.graph.edit import is_op, required
-from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Kind, Layer
+from onnxshrink.utils.arrays import Array
 
 _NEIGHBOUR = 0.8  # The correlation of adjacent pixels.
 _OWN = 0.05  # The share of an input's variance that no other input has.
@@ -42,5 +42,5 @@ def _is_rectified(layer: Layer) -> bool:
         is_op(node, *_KEEP_SIGN, "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
     ):
         node = required(node, 0).producer()
-    bounds = fake.clamp_bounds(node)
+    bounds = fake_quant.clamp_bounds(node)
     return bounds is not None and bounds[0] == 0

@@ -15,12 +15,12 @@ import numpy as np
 import onnx_ir as ir
 from scipy.cluster.hierarchy import DisjointSet
 
-from onnxshrink.arrays import Shapes
-from onnxshrink.graph import cost, fake
 from onnxshrink.graph.edit import Editor, is_op, name_of, required, sole_reader
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.graph.lowering import is_dilated_average
+from onnxshrink.layers import cost, fake_quant
+from onnxshrink.layers.layer import Kind, Layer
+from onnxshrink.lowering.lower import is_dilated_average
 from onnxshrink.solve.ranges import ActivationGrid
+from onnxshrink.utils.arrays import Shapes
 
 #: These pass codes through unchanged, so their output keeps the grid of their input.
 _MOVERS = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split")
@@ -40,7 +40,7 @@ def _operands(node: ir.Node) -> list[ir.Value]:
 
 
 def _results(node: ir.Node) -> list[ir.Value]:
-    return list(node.outputs) if _is_mover(node) else [fake.clamped(node.outputs[0])]
+    return list(node.outputs) if _is_mover(node) else [fake_quant.clamped(node.outputs[0])]
 
 
 class Regions:
@@ -93,7 +93,7 @@ class Regions:
         Below minus the other's largest value, the first makes no difference.
         """
         for node in self._nodes:
-            bounds = fake.clamp_bounds(sole_reader(node.outputs[0]))
+            bounds = fake_quant.clamp_bounds(sole_reader(node.outputs[0]))
             if is_op(node, "Add") and bounds is not None and bounds[0] == 0:
                 for value, other in itertools.permutations(_operands(node)):
                     if sole_reader(value) and self.roots[value] is value:
@@ -130,7 +130,7 @@ class Regions:
             zero = editor.constant(graph, np.array(found.zero, np.uint8), "zero")
             parameters[root] = scale, zero
         for value, root in self.roots.items():
-            codes, restored = fake.quantize_static(editor, value, *parameters[root])
+            codes, restored = fake_quant.quantize_static(editor, value, *parameters[root])
             if value in self._made:  # Its kernel fuses only if the codes are all that is read.
                 editor.replace(value, restored, keep=[codes.producer()])
                 continue

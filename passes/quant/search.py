@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cache
 
 import onnx_ir as ir
 
-from onnxshrink.allocator import Ladder, Plan
-from onnxshrink.context import Context
-from onnxshrink.contract import Later, Outcome
+from onnxshrink.contract import Fallback, Outcome
+from onnxshrink.core.context import Context
 from onnxshrink.evaluation.evidence import Assessment
-from onnxshrink.graph.layers import Kind
-from onnxshrink.progress import OutOfTime
+from onnxshrink.layers.layer import Kind
+from onnxshrink.search.driver import Moves, gentler, search
+from onnxshrink.search.tradeoff import Plan, TradeoffCurve
+from onnxshrink.utils.progress import OutOfTime
 
+from .analysis import QuantAnalysis, is_decoder
 from .build import Builder
-from .ladders import Ladders
-from .modes import Treatment
-from .survey import Survey, is_decoder
-
-if TYPE_CHECKING:
-    from . import Quant
+from .curves import Curves
+from .modes import LayerQuantConfig
+from .options import QuantOptions
 
 #: Fixed ranges are taken to clip where other sizes or states use this many times the budget that
 #: the samples do, and more than a negligible share of it.
 _CLIPS, _NEGLIGIBLE = 2.0, 0.2
 _FIRST_BITS = 4.0
-_RETREATS = (0.5, 0.15)  # Shares of the damage.
 _FIRST_GUESS = 0.04**2  # Damage: the squared relative error at the outputs.
 
 
@@ -38,41 +35,46 @@ class Quantizer:
     #: Where widths are chosen too, the share of the damage that the kernels may do.
     KERNEL_SHARE = 0.6
 
-    def __init__(self, options: Quant, model: ir.Model, context: Context, narrow: bool) -> None:
+    def __init__(
+        self, options: QuantOptions, model: ir.Model, context: Context, narrow: bool
+    ) -> None:
         # A survey equalizes its model, which a recipe for blocks would not.
         self._decoder = model.clone() if is_decoder(model, context) else None
-        self.survey = Survey(options, model, context, narrow)
-        self.build, self._ladders = Builder(self.survey), Ladders(self.survey)
-        self.widths: Ladder[Treatment] | None = None
+        self.analysis = QuantAnalysis(options, model, context, narrow)
+        self.build, self._curves = Builder(self.analysis), Curves(self.analysis)
+        self.widths: TradeoffCurve[LayerQuantConfig] | None = None
         #: The damage from fewer bits that would use up the budget, once a search has shown it.
-        self.damage_in_budget: float | None = None
+        self.error_in_budget: float | None = None
 
     def fastest(self, context: Context, on_miss: Callable[[], None] = lambda: None) -> Outcome:
         """Each layer on the fastest kernel that the context's budget allows.
 
         ``on_miss`` is called ahead of a search for the layers to back off, which may take long.
         """
-        survey = self.survey
+        analysis = self.analysis
         boldest = self._boldest(context)
-        if context.budget is None or survey.options.mode != "auto":
+        if context.budget is None or analysis.options.mode != "auto":
             return boldest
-        if (used := context.used(survey.model, boldest.model)) <= 1:
+        if (used := context.used(analysis.model, boldest.model)) <= 1:
             return boldest
         on_miss()
-        if (blocks := self._in_blocks()) and context.used(survey.model, blocks.model) <= 1:
+        if (blocks := self._in_blocks()) and context.used(analysis.model, blocks.model) <= 1:
             return blocks
         # Probes misjudge some layers, which must not cost the others their integer storage.
-        floor = boldest if survey.stored() == survey.boldest() else self.build(survey.stored())
-        by_weights = context.used(survey.model, floor.model)
+        floor = (
+            boldest if analysis.stored() == analysis.boldest() else self.build(analysis.stored())
+        )
+        by_weights = context.used(analysis.model, floor.model)
         # At a stated width, float kernels cannot make up for what the weights lose.
-        if survey.options.bits and by_weights > 1:
+        if analysis.options.bits and by_weights > 1:
             return boldest
-        ladder = self._ladders.kernels(integers=by_weights <= 1)
-        guess = 0.7 * ladder.damages[-1] / min(used, 1e3)
+        curve = self._curves.kernels(integers=by_weights <= 1)
+        guess = 0.7 * curve.errors[-1] / min(used, 1e3)
         if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
             guess = min(guess, _FIRST_GUESS)
+        moves = Moves(curve, self.build, guess)
         try:
-            return context.search(survey.model, ladder, self.build, guess)
+            return search(analysis.model, moves, context).outcome or moves.at(0)
         except OutOfTime:
             if by_weights > 1:
                 raise
@@ -81,78 +83,81 @@ class Quantizer:
 
     def _boldest(self, context: Context) -> Outcome:
         """Each layer on its fastest kernel, unless fixed ranges fail at other sizes or states."""
-        survey = self.survey
-        boldest = self.build(survey.boldest())
-        if context.budget is None or survey.options.mode != "auto":
+        analysis = self.analysis
+        boldest = self.build(analysis.boldest())
+        if context.budget is None or analysis.options.mode != "auto":
             return boldest
         scores = context.score(boldest.model).scores
         given, derived = (
             Assessment([x for x in scores if bool(x.condition) == each]).share()
             for each in (False, True)
         )
-        if derived > max(_CLIPS * given, _NEGLIGIBLE) and survey.bar_static_products():
-            return self.build(survey.boldest())
+        if derived > max(_CLIPS * given, _NEGLIGIBLE) and analysis.bar_static_products():
+            return self.build(analysis.boldest())
         return boldest
 
     def _in_blocks(self) -> Outcome | None:
         """A decoder's outliers spare a kernel that rounds block by block, and that stays fast."""
-        survey, options, context = self.survey, self.survey.options, self.survey.context
+        analysis, options, context = self.analysis, self.analysis.options, self.analysis.context
         free = (options.granularity, options.bits, options.scale) == ("auto", None, "float")
-        barred = survey.packs or context.keep_kernels or context.job.settings.portable
-        convolves = any(each.lead.kind is Kind.CONV for each in survey.candidates)
+        barred = analysis.packs or context.keep_kernels or context.job.settings.portable
+        convolves = any(each.lead.kind is Kind.CONV for each in analysis.candidates)
         if self._decoder is None or not free or barred or convolves:
             return None
         options = options.model_copy(update={"granularity": "block"})
         other = Quantizer(options, self._decoder.clone(), context, narrow=False)
-        outcome = other.build(other.survey.boldest())
+        outcome = other.build(other.analysis.boldest())
         outcome.steps = outcome.repeating(options)
         return outcome
 
-    def ladder_of_widths(self, wide: Outcome) -> Ladder[Treatment]:
+    def curve_of_widths(self, wide: Outcome) -> TradeoffCurve[LayerQuantConfig]:
         """The plans that keep the kernels of a result, at ever fewer bits."""
-        self.widths = self.widths or self._ladders.widths(parsed(wide.plan), self.build.passed_on)
+        self.widths = self.widths or self._curves.widths(parsed(wide.plan), self.build.passed_on)
         return self.widths
 
     def narrowest(self, wide: Outcome, context: Context, guess: float | None = None) -> Outcome:
         """``wide`` at the fewest bits within budget. ``guess`` is the damage that fills that."""
-        context.steered, model = True, self.survey.model
-        if not self.survey.packs or context.out_of_time():
+        context.used_budget, model = True, self.analysis.model
+        if not self.analysis.packs or context.out_of_time():
             return wide
-        ladder = self.ladder_of_widths(wide)
+        curve = self.curve_of_widths(wide)
         if guess is None:
-            rung = ladder.rung_costing(ladder.costs[0] * _FIRST_BITS / 8)
-            guess = ladder.damages[ladder.top if rung is None else rung]
+            point = curve.point_within_cost(curve.costs[0] * _FIRST_BITS / 8)
+            guess = curve.errors[curve.top if point is None else point]
         else:
             guess *= max(0.9 - context.used(model, wide.model), 0.1)
 
-        def build(plan: Plan[Treatment]) -> Outcome:
-            return wide if plan == ladder.plan(0) else self.build(plan)
+        def build(plan: Plan[LayerQuantConfig]) -> Outcome:
+            return wide if plan == curve.plan(0) else self.build(plan)
 
         try:
-            narrow = context.search(model, ladder, build, guess, fine=True)
+            narrow = search(model, Moves(curve, build, guess), context, fine=True).outcome or wide
         except OutOfTime:
             wide.notes.append("The time limit left no time to look for fewer bits.")
             return wide
         if narrow is not wide:
             used = context.used(model, narrow.model) - context.used(model, wide.model)
-            damage = ladder.damage(parsed(narrow.plan))
-            self.damage_in_budget = damage / max(used, 0.02)
+            error = curve.error(parsed(narrow.plan))
+            self.error_in_budget = error / max(used, 0.02)
             # If the judge refuses a result, bits come back first: the kernels may be blameless.
-            narrow.fallbacks = self._retreats(lambda: ladder, narrow)
+            narrow.fallbacks = self._fallbacks(lambda: curve, narrow)
         return narrow
 
-    def slower(self, outcome: Outcome) -> list[Later]:
+    def slower(self, outcome: Outcome) -> list[Fallback]:
         """A result of :meth:`fastest` with its most harmful integer kernels given up."""
-        return self._retreats(self._ladders.kernels, outcome)
+        return self._fallbacks(cache(self._curves.kernels), outcome)
 
-    def _retreats(self, make: Callable[[], Ladder[Treatment]], outcome: Outcome) -> list[Later]:
-        def retreat(share: float) -> Outcome | None:
-            ladder, plan = make(), parsed(outcome.plan)
-            rung = ladder.rung_damaging(share * ladder.damage(plan))
-            return self.build(ladder.plan(rung)) if rung and ladder.plan(rung) != plan else None
+    def _fallbacks(
+        self, make: Callable[[], TradeoffCurve[LayerQuantConfig]], outcome: Outcome
+    ) -> list[Fallback]:
+        return gentler(
+            lambda: Moves(make(), self.build), lambda: make().error(parsed(outcome.plan))
+        )
 
-        return [partial(retreat, share) for share in _RETREATS]
+    def following(self, plan: Plan[LayerQuantConfig]) -> Outcome:
+        """The result of a plan from elsewhere, as far as each layer can follow it."""
+        return self.build(self.analysis.following(plan))
 
 
-def parsed(plan: dict[str, int | str] | None) -> Plan[Treatment]:
-    return {name: Treatment.parse(text) for name, text in (plan or {}).items()}
+def parsed(plan: dict[str, int | str] | None) -> Plan[LayerQuantConfig]:
+    return {name: LayerQuantConfig.parse(text) for name, text in (plan or {}).items()}

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, assign, content, required
-from onnxshrink.graph.layers import Kind, Layer, layers_of
+from onnxshrink.layers.layer import Kind, Layer, layers_of
 
 _QUAD = 4
 _LARGE_KERNEL = 5

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph import fake, slices
+from onnxshrink.calibration.layerwise import MAX_FAN_IN, LayerwiseCalibrator
 from onnxshrink.graph.edit import Editor, assign, content, name_of
-from onnxshrink.graph.io import tensor_bytes
-from onnxshrink.graph.layers import Kind, Layer
-from onnxshrink.runtime.walk import MAX_FAN_IN, Walk
-from onnxshrink.solve.grids import IntGrid
+from onnxshrink.io.models import tensor_bytes
+from onnxshrink.layers import fake_quant, slices
+from onnxshrink.layers.layer import Kind, Layer
+from onnxshrink.solve.grids import QuantParams
 from onnxshrink.solve.rounding import round_with_feedback
 from onnxshrink.solve.scales import Format, fit_int_grid
+from onnxshrink.utils.arrays import Array
 
 from ..gridding import observe, set_weight
-from .modes import Candidate, Treatment
+from .modes import Candidate, LayerQuantConfig
+from .options import QuantOptions
 from .prior import assumed_moment
-
-if TYPE_CHECKING:
-    from . import Quant
 
 _BIAS_LIMIT = 2**29  # An int32 bias stays under this, which leaves room to correct it.
 _LOOKUP_SHARE = 0.3
@@ -51,26 +48,28 @@ def bias_floor(bias: Array, input_scale: Array | float) -> Array:
 def round_weight(
     editor: Editor,
     candidate: Candidate,
-    treatment: Treatment,
-    walk: Walk | None,
-    options: Quant,
+    config: LayerQuantConfig,
+    calibrator: LayerwiseCalibrator | None,
+    options: QuantOptions,
 ) -> float:
     """Round a weight. With data, refit it and correct the bias.
 
     Returns the relative squared error of the layer's output per that of the weight itself.
     """
     lead, model = candidate.lead, editor.model
-    form = _format(candidate, treatment, options)
+    form = _format(candidate, config, options)
     sliced = slices.is_sliced(lead.weight, lead.layout) and form.per_channel and not form.one_zero
     outsized = sliced and 4 * _REFIT_COPIES * lead.layout.size > tensor_bytes(model)
-    moments = None if outsized else observe(walk, lead, model)
+    moments = None if outsized else observe(calibrator, lead, model)
     refitted = None if moments is None else moments.refit()
     floor: Array | float = 0.0
     for layer in candidate.readers:
-        if (step := fake.input_scale(layer)) is not None:
+        if (step := fake_quant.input_scale(layer)) is not None:
             bias = layer.bias() if moments is None or refitted is None else moments.bias(refitted)
             floor = np.maximum(floor, bias_floor(bias, step))
-    measured = moments.damped() if moments else _input_moment(walk, candidate, model, outsized)
+    measured = (
+        moments.damped() if moments else _input_moment(calibrator, candidate, model, outsized)
+    )
     importance = 1.0 if measured is None else np.einsum("gii->gi", measured)[..., None]
     assumed = measured is None and options.rounding == "feedback"
     covariance = assumed_moment(lead) if assumed else measured
@@ -93,28 +92,29 @@ def round_weight(
     else:
         matrix = lead.matrix() if refitted is None else refitted
         set_weight(editor, lead, on_grid(matrix, slice(None)), moments)
-    fake.attach_grid(lead, slices.joined(grids))
+    fake_quant.attach_grid(lead, slices.joined(grids))
     return float(np.mean(passed_on or 1))
 
 
-def _format(candidate: Candidate, treatment: Treatment, options: Quant) -> Format:
+def _format(candidate: Candidate, config: LayerQuantConfig, options: QuantOptions) -> Format:
     lead = candidate.lead
-    integer = fake.is_integer(lead)
+    integer = fake_quant.is_integer(lead)
     return Format(
-        bits=treatment.bits,
-        coded=treatment.coded,
+        bits=config.bits,
+        coded=config.coded,
         symmetric=options.weights == "symmetric",
         per_channel=options.granularity != "tensor",
-        block=0 if treatment.coded else candidate.block,
+        block=0 if config.coded else candidate.block,
         paired=integer and not (lead.depthwise and lead.layout.channels == lead.layout.groups),
         one_zero=integer and lead.kind is not Kind.DENSE,  # All that those kernels take.
-        signed=fake.kernel_of(lead) is fake.Kernel.LSTM,  # Both matrices must be of one type.
+        signed=fake_quant.kernel_of(lead)
+        is fake_quant.Kernel.LSTM,  # Both matrices must be of one type.
         pow2=options.scale == "pow2",
     )
 
 
 def _input_moment(
-    walk: Walk | None, candidate: Candidate, model: ir.Model, outsized: bool
+    calibrator: LayerwiseCalibrator | None, candidate: Candidate, model: ir.Model, outsized: bool
 ) -> Array | None:
     """For a product whose weight is too large to refit, or a table too: its inputs, with a ridge.
 
@@ -128,14 +128,14 @@ def _input_moment(
         and lead.input.producer()
         and lead.layout.fan_in <= MAX_FAN_IN
     )
-    moment = walk.second_moment(lead) if walk and wanted and seen else None
+    moment = calibrator.second_moment(lead) if calibrator and wanted and seen else None
     if moment is not None:
         diagonal = np.einsum("gii->gi", moment)
         diagonal += _LOOKUP_SHARE * np.median(diagonal) + 1e-3 * diagonal.mean() + 1e-30
     return moment
 
 
-def _passed_on(matrix: Array, rounded: Array, grid: IntGrid, covariance: Array) -> float:
+def _passed_on(matrix: Array, rounded: Array, grid: QuantParams, covariance: Array) -> float:
     some = np.s_[:, :, :: -(-matrix.shape[2] // _GLANCE)]
     weight, error = matrix[some].astype(float), (rounded - matrix)[some].astype(float)
     noise = np.square(grid.scale[some], dtype=float).mean() / 12

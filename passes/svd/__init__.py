@@ -8,14 +8,19 @@ from typing import Literal, Self
 import onnx_ir as ir
 from pydantic import Field, model_validator
 
-from onnxshrink.allocator import Ladder, Plan
-from onnxshrink.context import Context
-from onnxshrink.contract import Outcome, Pass, Stage
+from onnxshrink.contract import Outcome
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, remove_unused
-from onnxshrink.graph.layers import layers_by_name
+from onnxshrink.layers.layer import layers_by_name
+from onnxshrink.search.driver import Moves, SearchedPass
+from onnxshrink.search.tradeoff import Plan, TradeoffCurve
 
 from . import ranks
-from .target import Target, find_targets
+from .probe import RankProbes
+from .ranks import cheaper
+from .weight import FactorizableWeight, find_targets
+
+__all__ = ["FactorizableWeight", "RankProbes", "Svd", "cheaper", "find_targets"]
 
 #: The share of the weights that is kept when no budget can decide.
 DEFAULT_RATIO = 0.5
@@ -23,7 +28,7 @@ _FIRST_GUESS = 0.05**2  # Damage: the squared relative error at the outputs.
 _NO_FASTER = "a split would save only bytes: give an amount, or --goal size"
 
 
-class Svd(Pass):
+class Svd(SearchedPass):
     """Split layers into two thinner ones of low rank.
 
     Takes Gemm, MatMul, Conv, embedding tables and recurrent layers. With data the factors minimise
@@ -32,8 +37,6 @@ class Svd(Pass):
     """
 
     name = "svd"
-    stage = Stage.STRUCTURE
-    plans = True
     amounts = ("rank", "ratio", "energy")
 
     rank: int | None = Field(None, gt=0, description="Split every layer at exactly this rank.")
@@ -62,52 +65,53 @@ class Svd(Pass):
             **{n: why if isinstance(why, str) else None for n, why in found.items()},
         }
 
+    def moves(self, model: ir.Model, context: Context) -> Moves[int | str]:
+        targets, reasons = find_targets(model, context, self.conv == "spatial")
+        seeing, key = context.for_search(), f"choices, {context.keep_kernels}"
+        choices = context.once(key, lambda: ranks.within_budget(model, targets, seeing))
+        build = partial(self._build, model, targets, reasons, seeing)
+        return Moves(TradeoffCurve(choices), build, _FIRST_GUESS)
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        targets, untouched = find_targets(model, context, self.conv == "spatial")
+        if self.adapts() and context.budget is not None:
+            return super().run(model, context)
+        targets, reasons = find_targets(model, context, self.conv == "spatial")
         self.check_plan(targets)
-        outcome = self._split(model, targets, context)
-        outcome.untouched = untouched | outcome.untouched
-        return outcome
-
-    def _split(self, model: ir.Model, targets: dict[str, Target], context: Context) -> Outcome:
-        def build(plan: Plan[int | str]) -> Outcome:
-            return self._build(model, targets, plan, context)
-
+        build = partial(self._build, model, targets, reasons, context)
         if self.plan is not None:
             return build(ranks.planned(targets, self.plan))
         if self.rank is not None:
             return build({name: ranks.if_cheaper(t, self.rank) for name, t in targets.items()})
         if self.energy is not None:
             return build(ranks.by_energy(model, targets, self.energy, context))
-        if self.ratio is not None or context.budget is None:
-            for_speed = self.ratio is None and context.job.settings.goal == "speed"
-            chosen = {n: t for n, t in targets.items() if not (for_speed and t.stored_only)}
-            plan, notes = ranks.by_ratio(model, chosen, self.ratio or DEFAULT_RATIO, context)
-            outcome = build(dict.fromkeys(targets, _NO_FASTER) | plan)
-            outcome.notes += notes
-            return outcome
-        seeing = context.for_search()
-        key = f"choices, {context.keep_kernels}"
-        choices = context.once(key, lambda: ranks.within_budget(model, targets, seeing))
-        split = partial(self._build, model, targets, context=seeing)
-        return context.search(model, Ladder(choices), split, _FIRST_GUESS)
+        for_speed = self.ratio is None and context.job.settings.goal == "speed"
+        chosen = {n: t for n, t in targets.items() if not (for_speed and t.stored_only)}
+        plan, notes = ranks.by_ratio(model, chosen, self.ratio or DEFAULT_RATIO, context)
+        outcome = build(dict.fromkeys(targets, _NO_FASTER) | plan)
+        outcome.notes += notes
+        return outcome
 
     def _build(
-        self, model: ir.Model, targets: dict[str, Target], plan: Plan[int | str], context: Context
+        self,
+        model: ir.Model,
+        targets: dict[str, FactorizableWeight],
+        reasons: dict[str, str],
+        context: Context,
+        plan: Plan[int | str],
     ) -> Outcome:
         """Make the splits on a copy. ``plan`` gives each weight a rank, or the reason for none."""
-        outcome = Outcome(model.clone(), plan={n: r for n, r in plan.items() if isinstance(r, int)})
+        chosen = {name: rank for name, rank in plan.items() if isinstance(rank, int)}
+        outcome = Outcome(model.clone(), untouched=dict(reasons), plan=dict(chosen))
         editor, job = Editor(outcome.model), context.job
         layers = layers_by_name(outcome.model)
-        fitted = any(isinstance(rank, int) for rank in plan.values())
-        walk = context.walk(outcome.model, model) if fitted else None
+        calibrator = context.calibrator(outcome.model, model) if chosen else None
         for name in job.track(list(targets), "Splitting layers"):
             names, rank = [layer.name for layer in targets[name].readers], plan[name]
             if isinstance(rank, str):
                 outcome.untouched |= dict.fromkeys(names, rank)
                 continue
-            target = Target([layers[each] for each in names], targets[name].spatial)
-            target.split(editor, rank, target.observe(outcome.model, walk))
+            target = FactorizableWeight([layers[each] for each in names], targets[name].spatial)
+            target.split(editor, rank, target.observe(outcome.model, calibrator))
             outcome.changed |= dict.fromkeys(names, f"rank {rank} of {target.full_rank}")
         remove_unused(outcome.model)
         return outcome

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.graph import recurrent
 from onnxshrink.graph.edit import Editor
-from onnxshrink.graph.layers import Layer
-from onnxshrink.graph.recurrent import Gates
+from onnxshrink.layers import recurrent
+from onnxshrink.layers.layer import Layer
+from onnxshrink.layers.recurrent import Gates
 from onnxshrink.solve.factor import energies, factor
 from onnxshrink.solve.moments import Moments
+from onnxshrink.utils.arrays import Array
 
 
 def shape(layer: Gates) -> tuple[int, int, int]:

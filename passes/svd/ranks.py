@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.allocator import Choice, Ladder, Plan
-from onnxshrink.arrays import Array, Shapes
 from onnxshrink.calibration.raw_features import UNKNOWN_SCALE, raw_readers
-from onnxshrink.context import Context
 from onnxshrink.contract import Choices
-from onnxshrink.errors import UsageError
-from onnxshrink.graph import cost
-from onnxshrink.graph.layers import Kind
+from onnxshrink.core.context import Context
+from onnxshrink.layers import cost
+from onnxshrink.layers.layer import Kind
+from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
+from onnxshrink.utils.arrays import Array, Shapes
+from onnxshrink.utils.errors import UsageError
 
-from .target import Target
+from .weight import FactorizableWeight
 
 _NOT_CHEAPER = "no cheaper when split"
 _TOO_SENSITIVE = "too sensitive to split"
@@ -31,20 +31,22 @@ _BLIND_LOSS = 0.02**2
 _HIDDEN_ELEMENT = 2 * cost.CONVERSION  # Writing and reading the tensor between the factors.
 
 
-def if_cheaper(target: Target, rank: int) -> int | str:
+def if_cheaper(target: FactorizableWeight, rank: int) -> int | str:
     return rank if target.size(rank) < target.layer.layout.size else _NOT_CHEAPER
 
 
-def _spectra(model: ir.Model, targets: dict[str, Target], context: Context) -> dict[str, Array]:
-    job, walk = context.job, context.walk(model, None, 0.5) if targets else None
+def _spectra(
+    model: ir.Model, targets: dict[str, FactorizableWeight], context: Context
+) -> dict[str, Array]:
+    job, calibrator = context.job, context.calibrator(model, None, 0.5) if targets else None
     return {
-        name: targets[name].spectrum(targets[name].observe(model, walk))
+        name: targets[name].spectrum(targets[name].observe(model, calibrator))
         for name in job.track(list(targets), "Measuring spectra")
     }
 
 
 def by_energy(
-    model: ir.Model, targets: dict[str, Target], energy: float, context: Context
+    model: ir.Model, targets: dict[str, FactorizableWeight], energy: float, context: Context
 ) -> Plan[int | str]:
     plan: Plan[int | str] = {}
     for name, spectrum in _spectra(model, targets, context).items():
@@ -54,16 +56,16 @@ def by_energy(
     return plan
 
 
-def _aligned(target: Target) -> range:
+def _aligned(target: FactorizableWeight) -> range:
     return range(cost.ALIGNMENT, target.full_rank, cost.ALIGNMENT)
 
 
-def cheaper(target: Target) -> list[int]:
+def cheaper(target: FactorizableWeight) -> list[int]:
     """The ranks that run at full speed and leave fewer weights, from the least."""
     return [rank for rank in _aligned(target) if if_cheaper(target, rank) == rank]
 
 
-def planned(targets: dict[str, Target], plan: Choices) -> Plan[int | str]:
+def planned(targets: dict[str, FactorizableWeight], plan: Choices) -> Plan[int | str]:
     """A recipe's ranks, checked, for all targets."""
     for name, rank in plan.items():
         most = (targets[name].layer.layout.size - 1) // targets[name].size(1)
@@ -77,17 +79,17 @@ def planned(targets: dict[str, Target], plan: Choices) -> Plan[int | str]:
 
 def _choices(
     spectrum: Array, sensitivity: float, ranks: Iterable[int], price: Callable[[int | None], float]
-) -> list[Choice[int | str]]:
+) -> list[Move[int | str]]:
     lost = spectrum[::-1].cumsum()[::-1]
-    splits = [Choice[int | str](r, price(r), sensitivity * float(lost[r])) for r in ranks]
-    return [Choice(_TOO_SENSITIVE if splits else _NOT_CHEAPER, price(None), 0.0), *splits]
+    splits = [Move[int | str](r, price(r), sensitivity * float(lost[r])) for r in ranks]
+    return [Move(_TOO_SENSITIVE if splits else _NOT_CHEAPER, price(None), 0.0), *splits]
 
 
-def _size(target: Target, rank: int | None) -> float:
+def _size(target: FactorizableWeight, rank: int | None) -> float:
     return target.layer.layout.size if rank is None else target.size(rank)
 
 
-def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
+def _time(target: FactorizableWeight, rank: int | None, shapes: Shapes) -> float:
     total = 0.0
     for layer in target.readers:
         positions = cost.float_uses(layer, shapes)
@@ -104,7 +106,7 @@ def _time(target: Target, rank: int | None, shapes: Shapes) -> float:
 
 
 def _sensitivities(
-    model: ir.Model, targets: Iterable[Target], context: Context
+    model: ir.Model, targets: Iterable[FactorizableWeight], context: Context
 ) -> dict[str, float]:
     readers = [target.readers for target in targets]
     names = {layer.name for layers in readers for layer in layers}
@@ -113,17 +115,17 @@ def _sensitivities(
 
 
 def by_ratio(
-    model: ir.Model, targets: dict[str, Target], ratio: float, context: Context
+    model: ir.Model, targets: dict[str, FactorizableWeight], ratio: float, context: Context
 ) -> tuple[Plan[int | str], list[str]]:
     """The least damaging ranks that keep this share of the weights, and any notes."""
     spectra = _spectra(model, targets, context)
-    blind = context.job.fit is None
+    blind = context.job.calibration is None
     weights = (
         dict.fromkeys(targets, 1.0) if blind else _sensitivities(model, targets.values(), context)
     )
     # Ranks below the alignment are slow for their size, so they are a last resort.
     for small in ((), (1, 2, 4, 8)):
-        ladder = Ladder(
+        curve = TradeoffCurve(
             {
                 name: _choices(
                     spectra[name],
@@ -134,15 +136,15 @@ def by_ratio(
                 for name, target in targets.items()
             }
         )
-        if (rung := ladder.rung_costing(ratio * ladder.costs[0])) is not None:
-            return ladder.plan(rung), []
-    least = ladder.costs[-1] / ladder.costs[0]
-    return ladder.plan(ladder.top), [f"svd cannot keep less than {least:.3f} of the weights."]
+        if (point := curve.point_within_cost(ratio * curve.costs[0])) is not None:
+            return curve.plan(point), []
+    least = curve.costs[-1] / curve.costs[0]
+    return curve.plan(curve.top), [f"svd cannot keep less than {least:.3f} of the weights."]
 
 
 def within_budget(
-    model: ir.Model, targets: dict[str, Target], context: Context
-) -> dict[str, list[Choice[int | str]]]:
+    model: ir.Model, targets: dict[str, FactorizableWeight], context: Context
+) -> dict[str, list[Move[int | str]]]:
     """For each weight, the splits that serve the run's goal."""
     for_size = context.job.settings.goal == "size"
     times = partial(_time, shapes=context.shapes(model))
@@ -161,7 +163,7 @@ def within_budget(
         if any(layer.name in unreached for layer in target.readers):
             ranks[name], reasons[name] = [], _UNREACHED
     spectra = _spectra(model, {name: t for name, t in targets.items() if ranks[name]}, context)
-    if context.job.fit is None:
+    if context.job.calibration is None:
         raw = raw_readers(model)
         for name, spectrum in spectra.items():
             ranks[name] = [rank for rank in ranks[name] if spectrum[rank:].sum() <= _BLIND_LOSS]
@@ -172,6 +174,6 @@ def within_budget(
     return {
         name: _choices(spectra[name], weights[name], ranks[name], partial(price, target))
         if ranks[name]
-        else [Choice(reasons[name], 0.0, 0.0)]
+        else [Move(reasons[name], 0.0, 0.0)]
         for name, target in targets.items()
     }

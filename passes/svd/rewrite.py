@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array
 from onnxshrink.graph.edit import Editor, content, name_of
-from onnxshrink.graph.layers import Kind, Layer
+from onnxshrink.layers.layer import Kind, Layer
+from onnxshrink.utils.arrays import Array
 
 
 def split(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 from pydantic import Field
 
-from onnxshrink.allocator import Plan
-from onnxshrink.context import UNSEEN, Context
-from onnxshrink.contract import Outcome, Pass, Stage
-from onnxshrink.graph.layers import find_layers
+from onnxshrink.contract import Outcome
+from onnxshrink.core.context import UNSEEN, Context
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.search.driver import Moves, SearchedPass
+from onnxshrink.search.tradeoff import Plan
 
 from .amounts import Amounts
 from .rewrite import with_merges
@@ -22,7 +23,7 @@ _NO_SMALLER = "merging saves no bytes: give keep, or --goal speed"
 _SEES_ALL = "not behind a merge"
 
 
-class Tokens(Pass):
+class Tokens(SearchedPass):
     """Merge similar tokens between the blocks of a vision transformer.
 
     Each image's most alike tokens are averaged as the model runs, and attention counts a merged
@@ -31,8 +32,6 @@ class Tokens(Pass):
     """
 
     name = "tokens"
-    stage = Stage.STRUCTURE
-    plans = True
     amounts = ("keep",)
 
     keep: float | None = Field(
@@ -47,29 +46,32 @@ class Tokens(Pass):
         behind = {layer.name for layer in stream.layers_from(next(iter(stream.sites)))}
         return {name: None if name in behind else _SEES_ALL for name in names}
 
+    def moves(self, model: ir.Model, context: Context) -> Moves[float]:
+        stream, job = find_stream(model, context), context.job
+        if isinstance(stream, str) or job.settings.goal == "size":
+            return Moves.none(_unchanged(model, stream if isinstance(stream, str) else _NO_SMALLER))
+        if context.for_search().job.calibration is None:
+            return Moves.none(_unchanged(model, _NO_DATA if job.calibration is None else UNSEEN))
+        amounts = Amounts(stream)
+        curve = amounts.curve(context, for_speed=True)
+        return Moves(curve, lambda plan: _build(model, stream, amounts.counts(plan)), _FIRST_GUESS)
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
+        if self.adapts() and (context.budget is not None or context.job.settings.goal == "size"):
+            return super().run(model, context)
         stream = find_stream(model, context)
         self.check_plan(() if isinstance(stream, str) else stream.sites)
         if isinstance(stream, str):
             return _unchanged(model, stream)
-        amounts, job = Amounts(stream), context.job
-
-        def build(shares: Plan[float]) -> Outcome:
-            return _build(model, stream, amounts.counts(shares))
-
+        amounts = Amounts(stream)
         if self.plan is not None:
             return _build(model, stream, amounts.planned(self.plan))
-        if self.keep is None and job.settings.goal == "size":
-            return _unchanged(model, _NO_SMALLER)
-        if self.keep is None and context.budget is not None:
-            if context.for_search().job.fit is None:
-                return _unchanged(model, _NO_DATA if job.fit is None else UNSEEN)
-            return context.search(model, amounts.ladder(context, True), build, _FIRST_GUESS)
-        keep, ladder = self.keep or DEFAULT_KEEP, amounts.ladder(context, False)
-        for rung in range(ladder.top + 1):
-            if (kept := amounts.kept(amounts.counts(ladder.plan(rung)))) <= keep:
-                return build(ladder.plan(rung))
-        outcome = build(ladder.plan(ladder.top))
+        curve = amounts.curve(context, for_speed=False)
+        for point in range(curve.top + 1):
+            counts = amounts.counts(curve.plan(point))
+            if (kept := amounts.kept(counts)) <= (self.keep or DEFAULT_KEEP):
+                return _build(model, stream, counts)
+        outcome = _build(model, stream, counts)
         outcome.notes.append(f"tokens keeps {kept:.0%}, since each block can merge half at most.")
         return outcome
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnxshrink.allocator import Choice, Ladder, Plan
-from onnxshrink.context import Context
 from onnxshrink.contract import Choices
-from onnxshrink.errors import UsageError
-from onnxshrink.graph import cost
+from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import name_of
+from onnxshrink.layers import cost
+from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
+from onnxshrink.utils.errors import UsageError
 
 from .merge import most_merged
 from .rewrite import with_merges
@@ -18,7 +18,7 @@ from .sites import Stream
 _SHARES = [step / 20 for step in range(11)]  # Of the tokens that reach a site.
 _PROBED = 0.3
 _GROWTH = 2.5  # Damage rises with this power of the share.
-_PROBE_WORK, _PROBE_LEAST, _PROBE_MOST = 4e11, 8, 256
+_PROBE_EFFORT = 0.2
 #: A merge takes as long as this many multiplies for each pair of tokens and each channel.
 _MERGE, _MERGE_NODES = 1.7, 40
 
@@ -65,7 +65,7 @@ class Amounts:
             total += count * work
         return total / (self._flow.count * sum(self._work.values()))
 
-    def ladder(self, context: Context, for_speed: bool) -> Ladder[float]:
+    def curve(self, context: Context, for_speed: bool) -> TradeoffCurve[float]:
         """Shares for each site. ``for_speed`` leaves out merges that cost more than they save."""
         choices, later, flow = {}, sum(self._work.values()), self._flow
         probed = self._probe(context)
@@ -73,26 +73,24 @@ class Amounts:
             pairs = flow.batch * flow.count**2
             price = _MERGE * pairs * flow.shapes[site.tokens][2] + _MERGE_NODES * cost.NODE
             price = price if for_speed else min(price, later * _SHARES[3])
-            damage = probed.get(name, later)  # Unprobed, all sites merge about equal shares.
+            error = probed.get(name, later)  # Unprobed, all sites merge about equal shares.
             choices[name] = [
-                Choice(
+                Move(
                     share,
                     price * bool(share) - share * later,
-                    damage * (share / _PROBED) ** _GROWTH,
+                    error * (share / _PROBED) ** _GROWTH,
                 )
                 for share in _SHARES
             ]
             later -= self._work[name]
-        return Ladder(choices)
+        return TradeoffCurve(choices)
 
     def _probe(self, context: Context) -> dict[str, float]:
         """The estimated error at the outputs, after one merge at each site."""
         job, stream = context.job, self._stream
-        if job.fit is None:
+        if job.calibration is None:
             return {}
-        work = _PROBE_WORK / len(stream.sites)
-        samples = job.afford(job.fit.head(_PROBE_MOST), work, _PROBE_LEAST)
-        gate, found = job.probe_gate(stream.model, samples), {}
+        gate, found = context.probe_gate(stream.model, len(stream.sites), _PROBE_EFFORT), {}
         for name in job.track(list(stream.sites), "Probing merges"):
             merged = with_merges(stream, self.counts({name: _PROBED}))
             found[name] = min(gate.estimated_error(merged), 1.0)

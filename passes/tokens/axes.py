@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxshrink.arrays import Shapes
 from onnxshrink.graph.edit import describe, is_op, name_of, required, sole_reader
 from onnxshrink.graph.operators import ELEMENTWISE, NORMS, REDUCTIONS, integers, source_axes
 from onnxshrink.graph.segment import reads
+from onnxshrink.utils.arrays import Shapes
 
 #: For each axis along which tokens lie, the distance between two. An axis may hold the batch too.
 Axes: TypeAlias = dict[int, int]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.channels.shape_cuts import report_old_shape
+from onnxshrink.channels.shape_cuts import report_old_shape
 from onnxshrink.graph.edit import Editor, constant, ints, is_op, name_of, remove_unused, required
 from onnxshrink.graph.operators import ELEMENTWISE, NORMS
 from onnxshrink.graph.segment import ancestors

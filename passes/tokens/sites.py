@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.arrays import Shapes
-from onnxshrink.context import EXCLUDED, Context
+from onnxshrink.calibration.activation_cache import ActivationCache
+from onnxshrink.core.context import EXCLUDED, Context
 from onnxshrink.graph.edit import constant, is_op, name_of, required
-from onnxshrink.graph.layers import Layer, find_layers
-from onnxshrink.graph.opset import opset
 from onnxshrink.graph.segment import reads
 from onnxshrink.graph.symbolic import SymbolicShapes
-from onnxshrink.runtime.frontier import Frontier
+from onnxshrink.io.opset import opset
+from onnxshrink.layers.layer import Layer, find_layers
 from onnxshrink.runtime.session import RunError
 from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.utils.arrays import Shapes
 
 from ..gridding import require_opset
 from .axes import Flow
@@ -131,8 +131,8 @@ def _obstacle(
     if computed := [mask for mask in dict.fromkeys(masks) if constant(mask) is None]:
         if any(mask.producer() is None for mask in computed):
             return _BYPASSED
-        frontier = Frontier(model, context.job.tune.samples.head(1))
-        arrays += [spool[0] for spool in frontier.fetch(*computed)]
+        cache = ActivationCache(model, context.job.validation.samples.head(1))
+        arrays += [spool[0] for spool in cache.fetch(*computed)]
     return "attention has a mask or a bias by position" if any(map(np.any, arrays)) else None
 
 

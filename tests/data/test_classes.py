@@ -10,7 +10,7 @@ import onnxshrink
 from onnxshrink import DataError, Images
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import load_samples
-from onnxshrink.graph.io import load_model
+from onnxshrink.io.models import load_model
 from onnxshrink.runtime.labels import with_labels
 from onnxshrink.runtime.session import Session
 from tests.cases import Builder

@@ -9,10 +9,10 @@ from PIL import Image
 
 import onnxshrink
 from onnxshrink import Images, InputError
-from onnxshrink.data.pixels import Steps
+from onnxshrink.data.images.pixels import Steps
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import load_samples
-from onnxshrink.graph.io import load_model
+from onnxshrink.io.models import load_model
 from tests.cases import Builder
 from tests.data.feeds import command, joined, spec
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from onnxshrink import DataError, Images
-from onnxshrink.data.processor_classes import FAMILIES
+from onnxshrink.data.images.processor_classes import FAMILIES
 from onnxshrink.data.sources import load_samples
 from tests.data.feeds import spec
 

@@ -5,8 +5,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from onnxshrink.graph import lstm_kernel
 from onnxshrink.graph.edit import Editor, content, remove_unused
+from onnxshrink.lowering import lstm_kernel
 from tests.helpers import error, kernels
 from tests.recurrent_nets import VARIANTS, recurrent
 

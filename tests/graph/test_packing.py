@@ -7,8 +7,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxshrink.graph.edit import Editor
-from onnxshrink.graph.packing import Packer, coded_bits
-from onnxshrink.solve.grids import IntGrid
+from onnxshrink.lowering.packing import Packer, coded_bits
+from onnxshrink.solve.grids import QuantParams
 from tests.helpers import kernels, session
 
 
@@ -29,7 +29,7 @@ def test_fixed_widths(seed):
     rng, bits = np.random.default_rng(seed), 1 + seed % 7
     low = -(2 ** (bits - 1))
     codes = rng.integers(low, -low, rng.integers(100, 200, 2), dtype=np.int8)
-    size = round_trip(codes, IntGrid(np.ones(1), np.zeros(1, np.int8), low, -low - 1))
+    size = round_trip(codes, QuantParams(np.ones(1), np.zeros(1, np.int8), low, -low - 1))
     assert 0 < size - codes.size * bits / 8 < 1500
 
 
@@ -39,7 +39,7 @@ def test_variable_length_is_close_to_the_entropy(spread, outliers):
     codes = np.rint(spread * np.random.default_rng(0).standard_normal((301, 199))).astype(np.int8)
     if outliers:  # Every code occurs, so that the rarest have the longest gaps.
         codes.flat[:256] = np.arange(-128, 128)
-    size = round_trip(codes, IntGrid(np.ones(1), np.zeros(1, np.int8), -127, 127, coded=True))
+    size = round_trip(codes, QuantParams(np.ones(1), np.zeros(1, np.int8), -127, 127, coded=True))
     shares = np.unique(codes, return_counts=True)[1] / codes.size
     assert coded_bits(codes) < max(-shares @ np.log2(shares), 1) + 0.3 + 0.5 * outliers
     assert 0 < size - codes.size * coded_bits(codes) / 8 < 1800

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxshrink.graph.io import load_model
-from onnxshrink.graph.layers import find_layers
-from onnxshrink.graph.rows import layer_rows
+from onnxshrink.io.models import load_model
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.layers.rows import layer_rows
 from tests.cases import Builder
 from tests.helpers import run
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from onnxshrink.graph.recurrent import put_steps_first
+from onnxshrink.layers.recurrent import put_steps_first
 from tests.helpers import interface, run
 from tests.recurrent_nets import recurrent
 

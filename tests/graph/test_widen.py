@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxshrink.graph.io import load_model
 from onnxshrink.graph.protos import serialize
 from onnxshrink.graph.widen import widen
+from onnxshrink.io.models import load_model
 from tests.helpers import error, integer_kernels, interface, shrink
 from tests.stacks import parsed
 

@@ -9,7 +9,6 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink.passes.auto.search import Search
 from onnxshrink.runtime import timing
 from tests.cases import CASES, Builder
 from tests.helpers import ROOT, error, integer_kernels, interface, run
@@ -163,7 +162,7 @@ def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
 @pytest.mark.parametrize("goal", ["speed", "size"])
 def test_a_refused_quantization_gives_way_by_degrees(monkeypatch, goal):
     """For speed some layers keep their integer kernels, and for size some keep few bits."""
-    monkeypatch.setattr(Search, "offers", interrupt)
+    monkeypatch.setattr(onnxshrink.Tokens, "moves", interrupt)  # It ends after quantizing.
     bold = search(goal=goal).model
     refuse_the_first(monkeypatch)
     gentler = search(goal=goal).model
@@ -175,7 +174,7 @@ def test_a_refused_quantization_gives_way_by_degrees(monkeypatch, goal):
 
 def test_a_long_search_holds_out_more_samples(monkeypatch):
     monkeypatch.setattr("onnxshrink.evaluation.splits._HOLD_OUT_WORK", 100.5 * 251_904)
-    monkeypatch.setattr(Search, "spend_budget", interrupt)
+    monkeypatch.setattr(onnxshrink.Tokens, "moves", interrupt)
     reports = search("clean").report, search(time_limit="1m").report, search().report
     assert [report.quality.samples for report in reports] == [100, 100, 402]
 
@@ -191,7 +190,7 @@ def test_a_recipe_holds_out_the_samples_that_its_search_did(monkeypatch, tmp_pat
 def test_after_ctrl_c_a_refusal_starts_no_new_search(monkeypatch):
     pytest.importorskip("torch")
     refuse_the_first(monkeypatch)
-    monkeypatch.setattr(Search, "_in_steps", interrupt)
+    monkeypatch.setattr(onnxshrink.Finetune, "train", interrupt)
     chosen = (point for point in search("auto").report.passes[1].frontier if point.chosen)
     assert [point.label for point in chosen] == ["quant"]
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink import manager
+from onnxshrink.pipeline import manager
 from onnxshrink.runtime.session import Session
 from tests.cases import CASES, Builder
 from tests.helpers import error, integer_kernels, interface, kernels, op_types, run, shrink

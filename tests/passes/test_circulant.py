@@ -6,7 +6,7 @@ import pytest
 from scipy import linalg
 
 import onnxshrink
-from onnxshrink.errors import BudgetError, UsageError
+from onnxshrink import BudgetError, UsageError
 from onnxshrink.solve.circulant import nearest, nearest_in_output
 from tests.cases import CASES, Builder
 from tests.helpers import error, interface, kernels, op_types, run, shrink, tensors
@@ -108,7 +108,7 @@ def test_the_default_form_is_the_one_that_measures_fastest(monkeypatch):
         def latencies(models, *_, op_type=op_type):
             return [1 - any(node.op_type == op_type for node in each.graph) for each in models]
 
-        monkeypatch.setattr("onnxshrink.passes.circulant.race.latencies", latencies)
+        monkeypatch.setattr("onnxshrink.passes.circulant.autotune.latencies", latencies)
         assert record(shrink(model, "circulant")).changed["Gemm_0"].endswith(form)
 
 

@@ -9,8 +9,8 @@ from onnx.reference import ReferenceEvaluator
 
 import onnxshrink
 from onnxshrink.graph.edit import Editor, remove_unused
-from onnxshrink.graph.layers import find_layers
-from onnxshrink.graph.recurrent import gates_of
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.layers.recurrent import gates_of
 from onnxshrink.passes.gate_share.fit import nearest
 from onnxshrink.passes.gate_share.rewrite import share
 from tests.helpers import error, interface, kernels, op_types, run, shrink, tensors

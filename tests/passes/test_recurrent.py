@@ -6,12 +6,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnxshrink
+from onnxshrink.calibration.activation_cache import ActivationCache
+from onnxshrink.calibration.recurrent_steps import step_inputs
 from onnxshrink.data.signature import inputs_of
 from onnxshrink.data.sources import load_samples
-from onnxshrink.graph.layers import find_layers
-from onnxshrink.graph.recurrent import gates_of
-from onnxshrink.runtime.frontier import Frontier
-from onnxshrink.runtime.steps import step_inputs
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.layers.recurrent import gates_of
 from tests.helpers import error, interface, kernels, run, shrink, tensors
 from tests.recurrent_nets import (
     STEPS,
@@ -48,7 +48,7 @@ def test_step_inputs_give_back_the_states_of_an_rnn(variant):
     samples = load_samples([batch], inputs_of(model))
     total = 0
     for layer in map(gates_of, find_layers(model)):
-        ((inputs, mask),) = step_inputs(model, Frontier(model, samples), layer)
+        ((inputs, mask),) = step_inputs(model, ActivationCache(model, samples), layer)
         total += inputs @ layer.matrix()[:, None] + layer.bias()[:, None, None]
     real = 1 if mask is None else mask[..., None]
     expected = run(proto, batch)[0].transpose(1, 2, 0, 3)

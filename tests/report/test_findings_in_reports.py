@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 import onnxshrink
-from onnxshrink import verdict
 from tests.cases import Builder
 from tests.helpers import run, shrink
 from tests.stacks import samples, stack
@@ -80,7 +79,7 @@ def test_weights_in_attributes_are_named_by_their_operator():
 
 @pytest.mark.parametrize("data", [False, True])
 def test_time_left_untouched_is_named_too(monkeypatch, data):
-    from onnxshrink import leftovers
+    from onnxshrink.pipeline import leftovers
 
     measure = leftovers.layer_times
 
@@ -91,7 +90,9 @@ def test_time_left_untouched_is_named_too(monkeypatch, data):
         return found
 
     monkeypatch.setattr(leftovers, "layer_times", even)
-    monkeypatch.setattr(verdict, "latencies", lambda models, *_: [1.0] * len(models))
+    monkeypatch.setattr(
+        "onnxshrink.runtime.timing.latencies", lambda models, *_: [1.0] * len(models)
+    )
     b = Builder(0)
     b.conv(b.op("Relu", b.conv(b.input(32, 8, 8), 32, 32)), 32, 32, out="y")
     model, feeds = b.finish(y=("N", 32, 8, 8))

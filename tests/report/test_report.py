@@ -16,9 +16,11 @@ from PIL import Image
 from rich.console import Console
 
 import onnxshrink
+from onnxshrink.contract import Point
 from onnxshrink.report import plots, tables
+from onnxshrink.report.document import Report
 from onnxshrink.report.page import render_page
-from onnxshrink.report.record import PassRecord, Point, Report
+from onnxshrink.report.record import PassRecord
 from tests.cases import CASES
 from tests.helpers import shrink, tensors
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxshrink.graph.io import load_model
+from onnxshrink.io.models import load_model
 from onnxshrink.runtime import profile, session
 from tests.helpers import kernels
 

@@ -13,4 +13,16 @@ def test_time_that_other_processes_take_counts_only_on_several_threads(monkeypat
     monkeypatch.setattr(time, "perf_counter", lambda: next(minutes))
     monkeypatch.setattr(timing, "_FINE_THREAD_CLOCK", True)
     models = [ir.from_proto(stack())]
-    assert latencies(models, samples(), 1) < [60] == latencies(models, samples(), 2)
+    assert latencies(models, [samples()], 1) < [60] == latencies(models, [samples()], 2)
+
+
+def test_latency_is_the_mean_over_the_feeds(monkeypatch):
+    """Each run takes a second for each row."""
+    now = [0.0]
+
+    def run(self, names, feed):
+        now[0] += len(feed["x"])
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("onnxruntime.InferenceSession.run", run)
+    assert latencies([ir.from_proto(stack())], [samples(n) for n in (1, 2, 9)], 2) == [4]

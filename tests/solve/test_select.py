@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import pytest
 
-from onnxshrink.arrays import Array
 from onnxshrink.solve.select import Reader, invert, select
+from onnxshrink.utils.arrays import Array
 
 
 def problem(seed: int, inputs: int) -> tuple[Array, Array]:

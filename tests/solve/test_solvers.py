@@ -5,7 +5,7 @@ import pytest
 
 from onnxshrink.solve.factor import energies, factor
 from onnxshrink.solve.moments import gather_moments
-from onnxshrink.solve.ranges import Sketch, fit_range
+from onnxshrink.solve.ranges import ActivationStats, fit_range
 from onnxshrink.solve.rounding import round_with_feedback
 from onnxshrink.solve.scales import Format, fit_int_grid
 
@@ -105,7 +105,7 @@ def test_grids_on_worked_examples():
 
 def sketch_of(values):
     rows = values.astype(np.float32).reshape(-1, 1)
-    return Sketch(rows, rows.min(keepdims=True), rows.max(keepdims=True), len(rows))
+    return ActivationStats(rows, rows.min(keepdims=True), rows.max(keepdims=True), len(rows))
 
 
 def test_minmax_ranges_on_worked_examples():

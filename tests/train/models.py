@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import torch
 
-from onnxshrink.graph.io import load_model
+from onnxshrink.io.models import load_model
 from onnxshrink.runtime.session import Session
 
 

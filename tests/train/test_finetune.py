@@ -141,7 +141,7 @@ def test_refusals_come_before_any_lossy_pass(monkeypatch):
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_mixed_precision_trains(monkeypatch, half):
-    monkeypatch.setattr("onnxshrink.train.team.half_type", lambda device: half)
+    monkeypatch.setattr("onnxshrink.train.distributed.half_type", lambda device: half)
     result = shrink(classifier(), f"{THIN},finetune:epochs=4", samples(), metric="top1")
     assert result.report.passes[-1].changed and "diverg" not in notes(result)
 

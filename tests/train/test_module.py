@@ -12,10 +12,10 @@ pytest.importorskip("torch")
 
 import torch
 
-from onnxshrink.errors import DataError, ModelError, UsageError
-from onnxshrink.graph.io import load_model, to_proto
+from onnxshrink.io.models import load_model, to_proto
 from onnxshrink.train.bridge import from_torch, to_torch
 from onnxshrink.train.module import GraphModule
+from onnxshrink.utils.errors import DataError, ModelError, UsageError
 from tests.cases import CASES
 from tests.train.models import MODELS, TOKENS, assert_agrees, build, floats, tensors
 

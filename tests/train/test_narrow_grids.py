@@ -7,8 +7,8 @@ pytest.importorskip("torch")
 
 import torch
 
-from onnxshrink.graph.fake import WeightGrid
-from onnxshrink.graph.layout import Layout
+from onnxshrink.layers.fake_quant import WeightGrid
+from onnxshrink.layers.layout import Layout
 from onnxshrink.passes.inq.steps import Progress
 from onnxshrink.solve.levels import sign_grid
 from onnxshrink.train.grids import SIGN_REACH, Rounding

@@ -7,11 +7,11 @@ pytest.importorskip("torch")
 
 import torch
 
-from onnxshrink import manager
-from onnxshrink.graph import fake
 from onnxshrink.graph.edit import content
-from onnxshrink.graph.io import to_proto
-from onnxshrink.graph.lowering import lower
+from onnxshrink.io.models import to_proto
+from onnxshrink.layers import fake_quant
+from onnxshrink.lowering.lower import lower
+from onnxshrink.pipeline import manager
 from onnxshrink.train.student import Student
 from onnxshrink.train.teacher import as_tensors
 from tests.cases import CASES
@@ -66,10 +66,10 @@ def test_torch_and_onnxruntime_agree_after_every_parameter_has_moved(working_mod
     assert error(before, after, feeds) > 0.02
     assert integer_kernels(after) == integer_kernels(before)
     for weight in trained.graph.initializers.values():
-        if gridded := fake.grid_of(weight):
+        if gridded := fake_quant.grid_of(weight):
             matrix = gridded.layout.to_matrix(content(weight))
             assert np.array_equal(gridded.grid.nearest(matrix), matrix)
-            old = fake.grid_of(start.graph.initializers[weight.name])
+            old = fake_quant.grid_of(start.graph.initializers[weight.name])
             assert np.array_equal(gridded.grid.scale, old.grid.scale) == ("pow2" in options)
 
 

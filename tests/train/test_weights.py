@@ -6,10 +6,10 @@ import pytest
 
 pytest.importorskip("torch")
 
-from onnxshrink.errors import ModelError
 from onnxshrink.train.bridge import to_torch
 from onnxshrink.train.module import GraphModule
 from onnxshrink.train.tables import is_table
+from onnxshrink.utils.errors import ModelError
 from tests.train.models import MODELS, TOKENS, build
 
 RNG = np.random.default_rng(0)

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.evidence import Evidence, Scale
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 AS_ASKED = "as asked"
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import is_unit_range
 from onnxshrink.evaluation.endings import NMS
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.runtime.session import as_array
+from onnxshrink.utils.arrays import Array
 
 _BOX_NAMES = r"box|det"
 _LEAST_ANCHORS = 48  # Rows of an output whose values alone say that it holds candidates.

@@ -14,13 +14,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
-from onnxshrink.errors import DataError
 from onnxshrink.evaluation.evidence import Change, Evidence, Scale
 from onnxshrink.evaluation.metrics.base import AS_ASKED, Metric
 from onnxshrink.evaluation.metrics.box_layouts import Detections, Layout, find_layout
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Broken, Pair
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 _FLOOR = 0.2  # Or half of the highest score, if that is less.
 _LOST_OVERLAP, _LOST_SCORE = 0.35, 0.5  # What 1 - IoU, and the change of score, are for a lost box.

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED, is_unit_range, sums_to_one
-from onnxshrink.errors import DataError
 from onnxshrink.evaluation.endings import ARGMAX, SIGMOID, SOFTMAX, THRESHOLD
 from onnxshrink.evaluation.metrics.base import joined
 from onnxshrink.evaluation.metrics.decisions import ClassScores, Rows, beats_chance
 from onnxshrink.evaluation.observation import Observation, Output
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 M = TypeVar("M", bound=ClassScores)
 

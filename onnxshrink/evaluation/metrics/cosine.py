@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.evidence import Evidence, Scale
 from onnxshrink.evaluation.metrics.base import Metric, joined
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 #: Embeddings often share a large mean, behind which their differences could be lost unseen.
 _CENTRED = Scale("centred cosine", "points of cosine", 2.0)

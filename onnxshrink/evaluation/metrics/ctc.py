@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.evidence import Change, Evidence, Scale
 from onnxshrink.evaluation.metrics.class_evidence import over_classes, rows_of
 from onnxshrink.evaluation.metrics.decisions import ClassScores, Decisions, with_counts
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _BLANK_SHARE = 0.25  # Of the frames, the least that a blank takes.
 _LONGEST_SPIKE = 2.5  # The mean frames of a symbol. Tags of frames last longer.

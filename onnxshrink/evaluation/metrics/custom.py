@@ -12,10 +12,10 @@ import numpy as np
 
 from onnxshrink.data.functions import user_function
 from onnxshrink.data.signature import LABELS
-from onnxshrink.errors import UsageError
 from onnxshrink.evaluation.evidence import Evidence
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import Broken, Pair
+from onnxshrink.utils.errors import UsageError
 
 #: Takes the outputs by name, and the inputs and labels by name, of all judged samples.
 ScoreFunction: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], float]

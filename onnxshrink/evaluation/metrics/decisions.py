@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED, as_logits, class_labels
 from onnxshrink.evaluation.bounds import interval
 from onnxshrink.evaluation.evidence import Evidence, Scale, summed
 from onnxshrink.evaluation.margins import Margins, Risks, margins, risks
 from onnxshrink.evaluation.metrics.base import Metric, joined
 from onnxshrink.evaluation.pairs import Pair, row_count
+from onnxshrink.utils.arrays import Array
 
 #: With fewer labels, a single sample moves the count by more than half a point.
 ENOUGH_LABELS = 200

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED
 from onnxshrink.evaluation.evidence import Evidence, Scale
 from onnxshrink.evaluation.metrics.class_evidence import over_classes, rows_of
 from onnxshrink.evaluation.metrics.decisions import ClassScores, Decisions, with_counts
 from onnxshrink.evaluation.metrics.sets import Item, compare_sets, f1_lost
 from onnxshrink.evaluation.observation import Observation, Output
+from onnxshrink.utils.arrays import Array
 
 _OUTSIDE_SHARE = 0.5  # Without names, a tag that this share of the tokens has is the outside one.
 _CHANGED = Scale("changed entities", "% of the entities", 4.0)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import sums_to_one
 from onnxshrink.evaluation.evidence import Evidence, Scale
 from onnxshrink.evaluation.metrics.base import Metric, joined
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Broken, Pair
+from onnxshrink.utils.arrays import Array
 
 #: Of more columns than this, the mean counts, and the worst has a looser limit.
 NARROW = 32

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.evidence import Scale
 from onnxshrink.evaluation.metrics.error import Error
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair, row_count, samples_first
+from onnxshrink.utils.arrays import Array
 
 _RESIDUAL_SLACK, _LOGARITHM_SLACK = 5.0, 2.0
 _SKEWED = 30.0  # The ratio of the 95th percentile to the 5th, from which sizes differ too much.

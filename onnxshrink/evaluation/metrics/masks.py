@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED
 from onnxshrink.evaluation.evidence import Evidence, Scale
 from onnxshrink.evaluation.metrics.class_evidence import LOGITS, of_two_classes, over_classes
 from onnxshrink.evaluation.metrics.decisions import ClassScores, Decisions, Rows, with_counts
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _CHANGED = Scale("changed masks", "points of IoU with the original's", 5.0)
 _LEAST_PIXELS = 64  # A class that has fewer among those drawn counts as having this many.

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED
 from onnxshrink.evaluation.evidence import Evidence, Scale
 from onnxshrink.evaluation.metrics.class_evidence import of_two_classes
@@ -17,6 +16,7 @@ from onnxshrink.evaluation.metrics.decisions import ClassScores, Decisions, with
 from onnxshrink.evaluation.metrics.sets import Item, compare_sets, f1_lost
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _LIKELIEST = 64  # Of a sample's labels, those that either model scores highest are judged.
 _NEGATIVE, _SEVERAL = 0.15, 0.03  # In standard deviations, and as a share of the samples.

@@ -10,15 +10,15 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED, class_labels, sums_to_one
-from onnxshrink.errors import DataError
 from onnxshrink.evaluation.evidence import Evidence
 from onnxshrink.evaluation.metrics.base import AS_ASKED, Metric, joined
 from onnxshrink.evaluation.metrics.class_evidence import LOGITS
 from onnxshrink.evaluation.metrics.decisions import ClassScores
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.errors import DataError
 
 _HEADS = "ForCausalLM|ForMaskedLM|LMHeadModel|ForConditionalGeneration"
 _LEAST_VOCABULARY = 64

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import as_logits, is_unit_range
 from onnxshrink.evaluation.endings import SIGMOID
 from onnxshrink.evaluation.evidence import Change, Evidence, Scale
 from onnxshrink.evaluation.metrics.base import AS_ASKED, Metric, joined
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _AREA = Scale("order", "points of AUC", 1.0)
 _VALUES = Scale("values", "% error", 12.0, 2.0)  # Users set thresholds on the scores too.

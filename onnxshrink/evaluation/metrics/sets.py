@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.evaluation.evidence import Change, Evidence
+from onnxshrink.utils.arrays import Array
 
 Item: TypeAlias = tuple[int, str]  #: The number of a sample, and what was found in it.
 

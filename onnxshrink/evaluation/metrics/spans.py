@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED, sums_to_one
 from onnxshrink.evaluation.evidence import Change, Evidence
 from onnxshrink.evaluation.margins import RIVALS
@@ -21,6 +20,7 @@ from onnxshrink.evaluation.metrics.decisions import (
 )
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _MASKED = -1e9
 

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from onnxshrink.arrays import Array
 from onnxshrink.data.labels import IGNORED
 from onnxshrink.evaluation.evidence import Change, Evidence
 from onnxshrink.evaluation.metrics.class_evidence import of_two_classes, over_classes
@@ -23,6 +22,7 @@ from onnxshrink.evaluation.metrics.decisions import (
 from onnxshrink.evaluation.metrics.ranking import area_lost
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.utils.arrays import Array
 
 _RARE = 0.05
 _HEADS = r"For\w*Classification|ForMultipleChoice"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from onnxshrink.arrays import Array
 from onnxshrink.train.ops.table import Floats, Ints, op
+from onnxshrink.utils.arrays import Array
 
 Mode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal[

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.graph.edit import CONTRIB, Editor
+from onnxshrink.utils.arrays import Array, Feed
 
 WIDTH = 12
 IMAGE, SEQUENCE = ("batch", WIDTH, 6, 6), ("batch", "tokens", WIDTH)

@@ -7,10 +7,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from onnxshrink.graph.channels.groups import Channels
+from onnxshrink.channels.groups import Channels
 from onnxshrink.graph.edit import CONTRIB, assign, content, name_of
-from onnxshrink.graph.io import tensor_bytes
-from onnxshrink.graph.layers import find_layers
+from onnxshrink.io.models import tensor_bytes
+from onnxshrink.layers.layer import find_layers
 from onnxshrink.runtime.session import Session
 from onnxshrink.runtime.shapes import observe_shapes
 from tests.graph.channels import nets

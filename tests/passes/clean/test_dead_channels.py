@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 import onnxshrink
-from onnxshrink.arrays import Array
-from onnxshrink.context import Context
+from onnxshrink.core.context import Context
+from onnxshrink.utils.arrays import Array
 from tests.graph.channels.nets import IMAGE, SEQUENCE, WIDTH, Block, Net, feed_for
 
 

@@ -12,11 +12,11 @@ import onnx_ir as ir
 import pytest
 
 import onnxshrink
-from onnxshrink.arrays import Array, Feed
 from onnxshrink.graph.edit import Editor, name_of, required
 from onnxshrink.passes.clean.positions import narrow_positions
 from onnxshrink.runtime.session import Session
 from onnxshrink.runtime.shapes import observe_shapes
+from onnxshrink.utils.arrays import Array, Feed
 from tests.helpers import calls
 
 END = np.iinfo(np.int64).max

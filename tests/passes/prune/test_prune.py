@@ -12,7 +12,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxshrink
-from onnxshrink.arrays import Array
+from onnxshrink.utils.arrays import Array
 from tests.graph.channels import nets
 from tests.graph.channels.nets import Net, feed_for
 

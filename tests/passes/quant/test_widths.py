@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxshrink
-from onnxshrink.graph.io import tensor_bytes
+from onnxshrink.io.models import tensor_bytes
 from tests.cases import CASES
 from tests.helpers import error, integer_kernels, interface, kernels, run, shrink, tensors
 from tests.kinds import KINDS

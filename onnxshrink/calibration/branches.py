@@ -1,0 +1,36 @@
+"""Finding the branches that samples never take, in which no damage can be measured."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxshrink.calibration.activation_cache import ActivationCache
+from onnxshrink.data.samples import Samples
+from onnxshrink.graph.edit import is_constant, is_op, required
+from onnxshrink.graph.segment import subgraphs
+from onnxshrink.layers.layer import Layer, layers_of
+
+
+def unreached_layers(model: ir.Model, samples: Samples, surely: bool = False) -> list[Layer]:
+    """The layers that none of the samples is known to run.
+
+    A condition inside a subgraph cannot be watched, so neither of its branches counts as taken
+    or, with ``surely``, both do.
+    """
+    cache: ActivationCache | None = None
+    untaken: list[ir.Graph] = []
+    for node in model.graph.all_nodes():
+        if not is_op(node, "If") or not _layers(subgraphs(node)):
+            continue
+        taken = {True, False} if surely else set()
+        if node.graph is model.graph and not is_constant(condition := required(node, 0)):
+            cache = cache or ActivationCache(model, samples)
+            taken = {bool(each) for each in cache.fetch(condition)[0]}
+        branches = {True: "then_branch", False: "else_branch"}
+        untaken += [node.attributes[branches[side]].as_graph() for side in branches.keys() - taken]
+    return _layers(untaken)
+
+
+def _layers(graphs: list[ir.Graph]) -> list[Layer]:
+    nodes = dict.fromkeys(node for graph in graphs for node in graph.all_nodes())
+    return [layer for node in nodes for layer in layers_of(node)]

@@ -1,0 +1,1 @@
+"""Folders of images: decoding, preprocessing, and subfolders as classes."""

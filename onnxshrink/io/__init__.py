@@ -1,0 +1,1 @@
+"""Models as files: loading, saving, external data, opsets and limits."""

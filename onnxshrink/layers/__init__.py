@@ -1,0 +1,1 @@
+"""Every stored weight as a matrix, with its grid and its cost."""

@@ -1,0 +1,124 @@
+"""What layers cost: multiplies, and a model of onnxruntime's time.
+
+Time is counted in float multiply-adds, from shapes alone, so the same request gives the same
+model on any machine and under any load. The constants come from timing single operators on
+x86; where processors differ they take the side that is less kind to integer kernels.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnxshrink.graph.edit import CONTRIB, is_constant, is_op, name_of, required
+from onnxshrink.layers.layer import Kind, Layer, layers_of
+from onnxshrink.layers.recurrent import is_recurrent
+from onnxshrink.utils.arrays import Shapes
+
+INTEGER_KERNELS = (
+    *("QLinearConv", "ConvInteger", "QGemm", "QLinearMatMul", "MatMulInteger", "MatMulNBits"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention", "DynamicQuantizeLSTM"),
+)
+FUSED_PRODUCTS = (
+    *("FusedMatMul", "FusedGemm", "QGemm", "MatMulNBits", "MatMulBnb4"),
+    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
+)
+#: Channel counts at which both the float and the integer kernels run at full speed.
+ALIGNMENT = 16
+#: Starting any operator.
+NODE = 30_000
+#: Converting one element between float and integer, with the change of layout around a Conv.
+CONVERSION = 18
+_INTEGER_SPEEDUP = 2.2
+_READ_FLOAT, _READ_INTEGER = 6, 1.7  # Fetching a weight, however few times it is used.
+_CHANNEL_SCALE = 350  # Integer kernels work out each channel's scale in every run.
+_REQUANTIZE = 8  # Per output element.
+_GATHER_TAP = 300  # A grouped integer convolution copies each tap of each group.
+_DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Per multiply: these are bound by memory.
+
+
+def elements(value: ir.Value, shapes: Shapes) -> int:
+    """The size of a tensor; 0 if it was not seen."""
+    return math.prod(shapes.get(name_of(value), (0,)))
+
+
+def multiplies(model: ir.Model, shapes: Shapes) -> int:
+    """Multiply-adds of the products, convolutions and recurrent layers in the main graph."""
+    return sum(node_multiplies(node, shapes) for node in model.graph)
+
+
+def node_multiplies(node: ir.Node, shapes: Shapes) -> int:
+    """Of a standard operator, or of one of onnxruntime's own."""
+
+    def shape(index: int) -> tuple[int, ...]:
+        return shapes.get(name_of(required(node, index)), (0, 0))
+
+    def is_any(*op_types: str) -> bool:
+        return node.domain in ("", CONTRIB) and node.op_type in op_types
+
+    if is_any("MatMul", "MatMulInteger", "QLinearMatMul", "Gemm", *FUSED_PRODUCTS):
+        summed = shape(0)[-2 if node.attributes.get_int("transA", 0) else -1]
+        return elements(node.outputs[0], shapes) * summed
+    if is_any("Conv", "ConvInteger", "QLinearConv", "FusedConv"):
+        weight = shape(3 if node.op_type == "QLinearConv" else 1)
+        return elements(node.outputs[0], shapes) * math.prod(weight[1:])
+    if is_any("ConvTranspose"):
+        return math.prod(shape(0)) * math.prod(shape(1)[1:])
+    if is_any("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"):
+        return math.prod(shape(0)[:2]) * (math.prod(shape(1)) + math.prod(shape(2)))
+    if node.domain == CONTRIB and is_any("Attention", "QAttention"):
+        attending = 2 * elements(node.outputs[0], shapes) * shape(0)[1]
+        return math.prod(shape(0)[:2]) * math.prod(shape(1)) + attending
+    return 0
+
+
+def weighted_products(model: ir.Model) -> int:
+    """How many nodes multiply by stored weights, be they float or already quantized."""
+
+    def counts(node: ir.Node) -> bool:
+        sources = [value.producer() for value in node.inputs if value is not None]
+        restored = any(
+            is_op(source, "DequantizeLinear") and is_constant(source.inputs[0])
+            for source in sources
+            if source is not None
+        )
+        if is_op(node, "MatMul", "Gemm", "Conv") and restored:
+            return True
+        return node.op_type in INTEGER_KERNELS or (
+            bool(layers_of(node)) and "Gather" not in node.op_type
+        )
+
+    return sum(map(counts, model.graph.all_nodes()))
+
+
+def positions(layer: Layer, shapes: Shapes) -> int:
+    """How many times a layer applies its matrix in one run; 1 if its output was not seen."""
+    if is_recurrent(layer):
+        return max(math.prod(shapes.get(name_of(layer.input), ())[:2]), 1)
+    width = layer.layout.fan_in if layer.kind is Kind.EMBEDDING else layer.layout.channels
+    return max(elements(layer.output, shapes) // width, 1)
+
+
+def float_uses(layer: Layer, shapes: Shapes) -> int:
+    """The time that each float weight of a layer costs."""
+    return max(positions(layer, shapes), _READ_FLOAT)
+
+
+def float_time(layer: Layer, shapes: Shapes) -> float:
+    if layer.kind is Kind.EMBEDDING:
+        return NODE
+    rate = _DEPTHWISE_FLOAT if layer.depthwise else 1.0
+    return NODE + rate * float_uses(layer, shapes) * layer.layout.size
+
+
+def integer_time(layer: Layer, shapes: Shapes) -> float:
+    """The time of a dense or Conv layer on an integer kernel, without conversions."""
+    layout, count = layer.layout, positions(layer, shapes)
+    rate = _DEPTHWISE_INTEGER if layer.depthwise else 1 / _INTEGER_SPEEDUP
+    time = NODE + max(rate * count, _READ_INTEGER) * layout.size
+    time += (_REQUANTIZE * count + _CHANNEL_SCALE) * layout.channels
+    if layout.groups > 1 and not layer.depthwise:
+        taps = layout.fan_in // layout.shape[layout.axes[-1]]
+        time += _GATHER_TAP * count * layout.groups * taps
+    return time

@@ -1,0 +1,134 @@
+"""Quantization as the working model carries it.
+
+Until it is lowered, a model keeps float weights and simulates its integers, so that it can still
+be run, fitted and trained as an ordinary ONNX graph:
+
+- a weight holds values that lie on its grid, and carries that grid (:func:`attach_grid`);
+- an activation passes through a quantize and a DequantizeLinear node;
+- a layer that is to leave its float kernel is marked (:func:`set_kernel`).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxshrink.graph.edit import Editor, constant, is_op, operand, required, sole_reader
+from onnxshrink.layers.layer import Layer
+from onnxshrink.layers.layout import Layout
+from onnxshrink.solve.grids import QuantParams
+from onnxshrink.utils.arrays import Array
+
+
+@dataclass(frozen=True)
+class WeightGrid:
+    """A grid, and the matrix view of the weight to which it applies."""
+
+    grid: QuantParams
+    layout: Layout
+
+
+def attach_grid(layer: Layer, grid: QuantParams) -> None:
+    set_grid(layer.weight, WeightGrid(grid, layer.layout))
+
+
+def set_grid(weight: ir.Value, gridded: WeightGrid) -> None:
+    weight.meta["grid"] = gridded
+
+
+def grid_of(weight: ir.Value) -> WeightGrid | None:
+    return weight.meta.get("grid")
+
+
+def freeze(layer: Layer, frozen: Array) -> None:
+    """Keep training from the entries of the weight that this matrix of booleans marks."""
+    layer.weight.meta["frozen"] = layer.layout.to_tensor(frozen)
+
+
+def frozen_entries(weight: ir.Value) -> Array | None:
+    return weight.meta.get("frozen")
+
+
+class Kernel(StrEnum):
+    INTEGER = auto()  #: Its input comes from a DequantizeLinear.
+    XNOR = auto()  #: Likewise, and holds only 0 and 1.
+    BLOCKS = auto()  #: Takes a float input and a scale per block.
+    LSTM = auto()  #: Takes a float input, and both of the node's weights on grids.
+
+
+def set_kernel(layer: Layer, kernel: Kernel) -> None:
+    """The layer's weight must get a grid."""
+    layer.node.meta["kernel"] = kernel
+
+
+def kernel_of(layer: Layer) -> Kernel | None:
+    return layer.node.meta.get("kernel")
+
+
+def is_integer(layer: Layer) -> bool:
+    """Whether the layer's products are summed as integers, channel by channel."""
+    return kernel_of(layer) not in (None, Kernel.BLOCKS)
+
+
+def quantize_static(
+    editor: Editor, value: ir.Value, scale: ir.Value, zero: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    """The codes of a value of the main graph on a fixed uint8 grid, and what they stand for."""
+    codes = editor.op_after(value.producer(), "QuantizeLinear", value, scale, zero)
+    restored = editor.op_after(codes.producer(), "DequantizeLinear", codes, scale, zero)
+    scale.meta["simulated"] = True
+    return codes, restored
+
+
+def is_simulated(node: ir.Node | None) -> bool:
+    """Whether ``node`` is one of the two from :func:`quantize_static`, not the user's own."""
+    if node is None or not is_op(node, "QuantizeLinear", "DequantizeLinear"):
+        return False
+    return bool(required(node, 1).meta.get("simulated"))
+
+
+def pin_scales(model: ir.Model) -> None:
+    """Keep training from the scales of all static activations."""
+    for node in filter(is_simulated, model.graph):
+        required(node, 1).meta["trainable"] = False
+
+
+def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:
+    """``value`` rounded to a uint8 grid that spans it in each run."""
+    quantized = editor.node(before, "DynamicQuantizeLinear", [value], outputs=3)
+    return editor.op(before, "DequantizeLinear", *quantized.outputs)
+
+
+def has_integer_bias(layer: Layer) -> bool:
+    """Whether its kernel adds the bias as whole multiples of the two scales' product."""
+    return input_scale(layer) is not None and layer.has_bias and layer.bias_node is None
+
+
+def input_scale(layer: Layer) -> Array | None:
+    """The fixed scale of an integer layer's input; None if it is found in each run."""
+    producer, fixed = layer.input.producer(), kernel_of(layer) is Kernel.INTEGER
+    return constant(required(producer, 1)) if producer and fixed else None
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The bounds of a Relu, or of a Clip whose constant bounds include zero."""
+    if is_op(node, "Relu"):
+        return 0.0, np.inf
+    if node is None or not is_op(node, "Clip") or node.attributes:
+        return None
+    bounds = []
+    for index, default in ((1, -np.inf), (2, np.inf)):
+        bound = np.array(default) if operand(node, index) is None else constant(node.inputs[index])
+        if bound is None:
+            return None
+        bounds.append(float(bound.item()))
+    return (bounds[0], bounds[1]) if bounds[0] <= 0 < bounds[1] else None
+
+
+def clamped(value: ir.Value) -> ir.Value:
+    """``value`` after the Relu or Clip that alone reads it, which a following grid absorbs."""
+    reader = sole_reader(value)
+    return reader.outputs[0] if reader and clamp_bounds(reader) else value

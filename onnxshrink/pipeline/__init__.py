@@ -1,0 +1,1 @@
+"""Reading a list of passes, running it, and handing back the result."""

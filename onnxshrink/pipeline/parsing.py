@@ -1,0 +1,101 @@
+"""Finding passes, and reading a list of them."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import entry_points
+from typing import TypeAlias
+
+from onnxshrink.contract import Pass, Stage
+from onnxshrink.utils.errors import UsageError
+
+PassSpec: TypeAlias = str | Pass | Iterable[str | Pass]
+
+GROUP = "onnxshrink.passes"
+DEFAULT = "auto"
+_FIRST = "clean"
+# A comma inside a number, and the colon of a Windows drive, belong to the option's value.
+_NEXT_PASS, _NEXT_OPTION = re.compile(r"(?<![\d=]),|,(?!\d)"), re.compile(r":(?![\\/])")
+
+
+def pass_names() -> list[str]:
+    return sorted(entry_points(group=GROUP).names)
+
+
+def pass_class(name: str) -> type[Pass]:
+    """The installed pass of this name, in any case."""
+    names = pass_names()
+    name = name if name in names else name.lower()
+    if name not in names:
+        close = difflib.get_close_matches(name, names, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise UsageError(f"Unknown pass {name!r}.{hint} The passes: {', '.join(names)}.")
+    try:
+        found: type[Pass] = entry_points(group=GROUP)[name].load()
+    except Exception as error:  # Any package may offer a pass.
+        raise UsageError(
+            f"The pass {name} cannot be loaded: {error!r}. Reinstall the package that offers it."
+        ) from error
+    return found
+
+
+def installed() -> list[type[Pass]]:
+    """The passes that load. A broken one is an error only where it is asked for."""
+    found = []
+    for name in pass_names():
+        with suppress(UsageError):
+            found.append(pass_class(name))
+    return found
+
+
+def field_name(option: str) -> str:
+    """The field of a pass that an option, as users write it, stands for."""
+    return option.lower().replace("-", "_")
+
+
+def _parse(text: str) -> Pass:
+    name, *items = (part.strip() for part in _NEXT_OPTION.split(text))
+    kind = pass_class(name)
+    options: dict[str, str] = {}
+    for item in items:
+        key, equals, value = (part.strip() for part in item.partition("="))
+        field = field_name(key)
+        if not equals or field in options:
+            raise UsageError(
+                f"Cannot read {item!r} in {text!r}. Give each option once, as {name}:option=value."
+            )
+        options[field] = value
+    return kind(**options)
+
+
+def build_pipeline(spec: PassSpec) -> list[Pass]:
+    """The passes to run, led by ``clean``. An order that cannot work is refused."""
+    passes: list[Pass] = []
+    for item in [spec] if isinstance(spec, str | Pass) or not isinstance(spec, Iterable) else spec:
+        if isinstance(item, Pass):
+            passes.append(item)
+        elif isinstance(item, str):
+            passes += [_parse(text) for text in _NEXT_PASS.split(item) if text.strip()]
+        else:
+            raise UsageError(f"{item!r} is no pass. Give a name, or an instance such as Quant().")
+    if not passes:
+        raise UsageError(f"No pass is named. Give some of: {', '.join(pass_names())}.")
+    first = next((each for each in passes if each.name == _FIRST), None) or pass_class(_FIRST)()
+    passes = [each for each in passes if each.name != _FIRST]
+    _check_order(passes)
+    return [first, *passes]
+
+
+def _check_order(passes: list[Pass]) -> None:
+    grid = next((at for at, each in enumerate(passes) if each.stage is Stage.GRID), len(passes))
+    late = [each for each in passes[grid:] if each.stage is Stage.STRUCTURE]
+    if late:
+        rest = [each for each in passes[grid:] if each.stage is not Stage.STRUCTURE]
+        order = ",".join(each.spec(paths=True) for each in [*passes[:grid], *late, *rest])
+        raise UsageError(
+            f"{late[0].name} cannot follow {passes[grid].name}: it would take the weights off "
+            f"their grid. Use the order {order}."
+        )

@@ -1,0 +1,1 @@
+"""Choosing among the moves that passes offer, by measuring a few plans."""

@@ -1,0 +1,80 @@
+"""Ordering the moves that a pass offers.
+
+Each move has a cost, and an estimated error at the model's outputs. Taking the moves in order of
+error per unit saved gives a curve of plans, from the gentlest to the boldest. A stated size picks
+a point on it directly. A quality budget picks one by measuring a few.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Plan: TypeAlias = dict[str, T]
+
+
+@dataclass(frozen=True)
+class Move(Generic[T]):
+    """One setting that a layer could get, such as a rank. A layer's first leaves it as it is."""
+
+    setting: T
+    cost: float  #: In any unit that all moves share, such as seconds or bytes.
+    error: float  #: The estimated squared relative error that it adds to the model's outputs.
+
+
+def _steps(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
+    """Walk a layer's choices, starting with the first, along their lower convex hull."""
+    current = choices[0]
+    while cheaper := [choice for choice in choices if choice.cost < current.cost]:
+        prices = [max(c.error - current.error, 0) / (current.cost - c.cost) for c in cheaper]
+        best = cheaper[prices.index(min(prices))]
+        yield min(prices), current, best
+        current = best
+
+
+class TradeoffCurve(Generic[T]):
+    """Point 0 gives each layer its first move, and each further point is cheaper."""
+
+    def __init__(self, choices: Mapping[str, Sequence[Move[T]]]) -> None:
+        self._start = {name: offered[0].setting for name, offered in choices.items()}
+        steps = sorted(
+            ((*step, name) for name, offered in choices.items() for step in _steps(offered)),
+            key=lambda step: step[0],
+        )
+        self._moves = [(name, new.setting) for _, _, new, name in steps]
+        first = sum(offered[0].cost for offered in choices.values())
+        savings = (new.cost - old.cost for _, old, new, _ in steps)
+        self.costs = list(itertools.accumulate(savings, initial=first))
+        harms = (max(new.error - old.error, 0) for _, old, new, _ in steps)
+        self.errors = list(itertools.accumulate(harms, initial=0.0))
+        self.top = len(steps)
+        self._choices = choices
+
+    def plan(self, point: int) -> Plan[T]:
+        return self._start | dict(self._moves[:point])
+
+    def error(self, plan: Plan[T]) -> float:
+        """Of any plan for the ladder's layers. A setting that it does not offer counts as none."""
+        return sum(
+            next((c.error - offered[0].error for c in offered if c.setting == plan[name]), 0.0)
+            for name, offered in self._choices.items()
+        )
+
+    def without(self, point: int) -> TradeoffCurve[T]:
+        """The ladder on which the layer that moves at this rung stays as it was before."""
+        name = self._moves[point - 1][0]
+        offered, setting = self._choices[name], self.plan(point - 1)[name]
+        least = next(choice.cost for choice in offered if choice.setting == setting)
+        return TradeoffCurve({**self._choices, name: [x for x in offered if x.cost >= least]})
+
+    def point_within_cost(self, cost: float) -> int | None:
+        """The gentlest rung that costs no more than this."""
+        return next((point for point, found in enumerate(self.costs) if found <= cost), None)
+
+    def point_within_error(self, error: float) -> int:
+        """The boldest rung that does no more damage than this."""
+        return bisect.bisect_right(self.errors, error) - 1

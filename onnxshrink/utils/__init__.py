@@ -1,0 +1,1 @@
+"""What all parts share: errors, files, numbers and progress."""

@@ -1,0 +1,15 @@
+"""Type aliases shared by every layer of the package."""
+
+import math
+from typing import Annotated, Any, TypeAlias
+
+from numpy.typing import NDArray
+from pydantic import BeforeValidator
+
+Array: TypeAlias = NDArray[Any]
+Feed: TypeAlias = dict[str, Array]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+# JSON has only null for what is not finite.
+Drop = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
+Measure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]

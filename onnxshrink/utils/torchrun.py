@@ -1,0 +1,25 @@
+"""The place of this process among those that torchrun started. Alone, it is rank 0 of 1."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def rank_count() -> int:
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    return int(os.environ["WORLD_SIZE"]) if launched else 1
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if rank_count() > 1 else 0
+
+
+def agreed(find: Callable[[], T]) -> T:
+    """What ``find`` gives on rank 0, for all ranks that train together, so that they act alike."""
+    team = sys.modules.get("onnxshrink.train.distributed")  # Loaded only by a run that trains.
+    return find() if team is None else team.from_lead(find)

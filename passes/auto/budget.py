@@ -1,0 +1,152 @@
+"""Spending a quality budget: quantize, then try each kind of move on the float model."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from onnxshrink.contract import Outcome
+from onnxshrink.pipeline.parsing import installed
+from onnxshrink.search.driver import Found, Moves, SearchedPass, gentler, search
+from onnxshrink.search.history import Trial
+
+from ..prune import Prune
+from ..svd import Svd
+from .state import State
+
+logger = logging.getLogger(__name__)
+
+_WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
+_BOLDEST_STEP = 0.55  # One ahead of training leaves at least this share.
+_LEAST_ROOM = 0.15  # With less of the budget left, no further kind of move is tried.
+_SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for other moves than fewer bits.
+#: The estimated error of the first step ahead of training, in budgets; on many samples and on few.
+_REACH, _REACH_ON_FEW, _LEAST_REACH = 2.0, 0.6, 0.2
+_FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.
+_FULL = 0.75  # From this share of the budget on, few samples cannot pay for another step.
+
+
+def spend_budget(state: State) -> None:
+    """Each kind of move is tried on the best float model so far, and alone if that is another."""
+    start, context = state.history.start, state.context
+    state.secure_a_result()
+    if not state.sees_all:
+        start = start.then(Svd(), Svd().run(start.model.clone(), context.share(0.9)))
+    plain = state.quantize_and_measure(start)
+    if not state.sees_all or not context.budget:
+        return
+    room = _SIZE_SHARES[2] if state.for_size else state.room(plain)
+    drafts = [(start, plain)]
+    # Widths and ranks come last and together, since weighing them takes longest.
+    others = [x() for x in installed() if issubclass(x, SearchedPass) and x not in (Prune, Svd)]
+    for step in (*others, None):
+        for draft, trial in drafts[:]:
+            if not state.for_size and state.room(trial) < _LEAST_ROOM:
+                continue
+            if step is None:
+                _thin(state, draft, trial, room)
+                continue
+            moves = _after(draft, step, step.moves(draft.model, context.share(room)))
+            found, measured = _try_moves(state, draft, moves, room)
+            if found.outcome and measured is state.history.best:
+                drafts = [(found.outcome, measured), (start, plain)]
+
+
+def _after(draft: Outcome, step: SearchedPass, moves: Moves[Any]) -> Moves[Any]:
+    return replace(moves, build=lambda plan: draft.then(step, moves.following(plan)))
+
+
+def _try_moves(
+    state: State, draft: Outcome, moves: Moves[Any], share: float
+) -> tuple[Found, Trial | None]:
+    """Search the float model within a share of the budget, and quantize what is found."""
+    found = search(draft.model, moves, state.leaving_time_to_quantize(share))
+    if found.outcome is None:
+        return found, None
+    quantized = replace(moves, build=lambda plan: state.quantize_gently(moves.build(plan)))
+    state.fallbacks[:0] = gentler(lambda: quantized, lambda: found.error)
+    return found, state.quantize_and_measure(found.outcome)
+
+
+def _thin(state: State, draft: Outcome, trial: Trial, share: float) -> None:
+    """Prune and split ``draft``, whose quantized form is ``trial``, by enough to beat the best."""
+    moves = state.thinning(draft, trial)
+    if state.for_size:
+        share, guess = _size_share(state, trial, moves)
+        moves = replace(moves, first_guess=guess)
+    if not share:
+        return
+    most = _WORTH_A_STEP * min(state.cost(state.history.best) / state.cost(trial), 1)
+    found, _ = _try_moves(state, draft, replace(moves, least_saving=1 - most), share)
+    if state.trains:
+        if (thinned := found.outcome) is not None:
+            state.fallbacks.insert(0, partial(_trained, state, thinned))
+        done = moves.curve.point_within_error(found.error) if thinned else 0
+        _thin_and_train(state, moves, done, most, share, found.error_in_budget)
+
+
+def _trained(state: State, draft: Outcome) -> Outcome | None:
+    """The same shape with a part of its loss won back: the first fallback for a thinned model."""
+    trained = state.train(draft)
+    return None if trained is draft else state.quantize_and_measure(trained).outcome
+
+
+def _size_share(state: State, trial: Trial, moves: Moves[Any]) -> tuple[float, float]:
+    """The share of the budget with which thinning saves more than bits do, and its error."""
+    shapes, (widths, in_bits) = moves.curve, state.bits()
+    if widths is None or not in_bits:
+        return max(state.room(trial), 0), moves.first_guess
+    if not shapes.top:
+        return 0, 0
+    error, drop = state.measure_one(moves)
+    in_shapes = error / max(state.share_of(drop), 0.1)
+    reach = 1 + (_first_reach(state) / 2 if state.trains else 0)
+
+    def size(share: float) -> float:
+        thinned = shapes.costs[shapes.point_within_error(share * in_shapes * reach)]
+        return thinned * widths.costs[widths.point_within_error((1 - share) * in_bits)]
+
+    best = min(_SIZE_SHARES, key=size)
+    return best if size(best) < _WORTH_A_STEP * size(0) else 0, best * in_shapes
+
+
+def _first_reach(state: State) -> float:
+    return _REACH_ON_FEW if state.few_samples else _REACH
+
+
+def _thin_and_train(
+    state: State, moves: Moves[Any], done: int, most: float, share: float, unit: float
+) -> None:
+    """Thin past the budget and distil, for as long as that wins back enough and measures better.
+
+    The point ``done`` has been measured, and a step must leave at most ``most`` of the first cost.
+    An estimated error of ``unit`` fills the ``share`` of the budget that thinning has.
+    """
+    reach = _first_reach(state)
+    while reach >= _LEAST_REACH:
+        curve = moves.curve
+        floor = curve.point_within_cost(_BOLDEST_STEP * curve.costs[done]) or curve.top
+        point = min(curve.point_within_error(curve.errors[done] + reach * unit), floor)
+        if curve.costs[point] > min(_WORTH_A_STEP * curve.costs[done], most * curve.costs[0]):
+            return
+        state.need_time_for_a_step()
+        thinned = moves.at(point)
+        trained = state.train(thinned)
+        before, used = (
+            state.share_of(state.context.spent(x.model)) / share for x in (thinned, trained)
+        )
+        logger.info("A step used %.2f of its budget, and %.2f when trained", before, used)
+        if used > max(1, _FEEBLE * before):
+            return
+        if used <= 1 and (trial := state.quantize_and_measure(trained)) is state.history.best:
+            if state.few_samples and used > _FULL:
+                return
+            state.need_time_for_a_step()
+            moves, done = state.thinning(trained, trial), 0
+            reach, most = reach * min(max(0.7 / max(used, 0.1), 0.5), 2), 1
+        elif used < _FULL:  # The step gained nothing, although there was room to quantize in.
+            return
+        else:
+            reach = (curve.errors[point] - curve.errors[done]) / unit / max(2, used**2)

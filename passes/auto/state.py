@@ -1,0 +1,166 @@
+"""The state of one search, and the steps that all its goals share: quantizing and training."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+from onnxshrink.contract import Fallback, Outcome, Pass
+from onnxshrink.core.context import Context
+from onnxshrink.core.job import Job
+from onnxshrink.layers import fake_quant
+from onnxshrink.layers.layer import Kind, find_layers
+from onnxshrink.lowering.lower import lower
+from onnxshrink.search import cost_table
+from onnxshrink.search.clock import Clock
+from onnxshrink.search.driver import Moves
+from onnxshrink.search.history import SAME, Trial, TrialHistory
+from onnxshrink.search.tradeoff import TradeoffCurve
+from onnxshrink.train.config import are_few
+from onnxshrink.utils.progress import OutOfTime
+
+from ..finetune import Finetune
+from ..quant import Mode, Quant, Quantizer, parsed
+from .thinning import SearchSpace
+
+_SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
+_OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
+_EFFORT, _EFFORT_ON_FEW = 0.4, 1.2  # Of the usual training, between two steps.
+_GENTLE_BITS = 0.5  # The share of the budget within which a fallback for size chooses its bits.
+QUICK = Quant().stand_ins()
+
+
+def unfitted(step: Pass, draft: Outcome, job: Job) -> Outcome:
+    blind = Context(replace(job, calibration=None), None)
+    return draft.then(step, step.run(draft.model.clone(), blind))
+
+
+class State:
+    """A *draft* is a float model, and a *trial* its quantized and measured form."""
+
+    def __init__(self, context: Context, history: TrialHistory, clock: Clock, trains: bool) -> None:
+        self.context, self.history, self._clock, self.trains = context, history, clock, trains
+        self.for_size = context.job.settings.goal == "size"
+        #: Whether there are samples, and of every class, so that what they do not use can go.
+        self.sees_all = context.for_search().job.calibration is not None
+        weights = sum(layer.layout.size for layer in find_layers(history.start.model))
+        self.few_samples = are_few(context.job.calibration, weights)
+        self.fallbacks: list[Fallback] = []  #: Gentler drafts, for when the test split refuses.
+        self._quantizing_seconds = 0.0
+        self._quantizer: Quantizer | None = None
+        self._quick = list(QUICK)
+
+    def share_of(self, drop: float) -> float:
+        """A share of the run's budget, as a share of what the search aims at."""
+        assert self.context.budget
+        return drop / self.context.budget
+
+    def room(self, trial: Trial) -> float:
+        return 1 - self.share_of(trial.point.drop)
+
+    def cost(self, trial: Trial) -> float:
+        return trial.point.bytes if self.for_size else trial.seconds
+
+    def bits(self) -> tuple[TradeoffCurve[Any] | None, float | None]:
+        """The last trial's curve of widths, and the estimated error on it that fills the budget."""
+        assert self._quantizer is not None
+        return self._quantizer.widths, self._quantizer.error_in_budget
+
+    def leaving_time_to_quantize(self, share: float) -> Context:
+        end = time.monotonic() + self._clock.left() - 1.5 * self._quantizing_seconds
+        return replace(self.context.share(share), job=self.context.job.until(end))
+
+    def need_time_for_a_step(self) -> None:
+        if self._clock.left() < 3 * self._quantizing_seconds:
+            raise OutOfTime
+
+    def secure_a_result(self) -> None:
+        """Have something in hand where time may run out before the first careful result."""
+        samples = self.context.calibration_samples()
+        work = self.context.job.work * len(samples) * samples.fill() if samples else 0
+        if work / _SLOW_MACHINE > self._clock.left() / 2:
+            self._quickly()
+
+    def _quickly(self) -> None:
+        """Find a first model in seconds: nothing is fitted, and each try is gentler."""
+        while self._quick and self.history.best is self.history.input:
+            self.measure(unfitted(self._quick.pop(0), self.history.start, self.context.job))
+
+    def measure(self, quantized: Outcome) -> Trial:
+        start, budget = time.monotonic(), self.context.budget
+        drop = self.context.spent(quantized.model)
+        self._clock.saw_check(time.monotonic() - start)
+        return self.history.enter(quantized, drop, budget is None or drop <= _OVERSHOOT * budget)
+
+    def thinning(self, draft: Outcome, trial: Trial) -> Moves[Any]:
+        """All widths and ranks for a draft, at the costs that its trial shows."""
+        if self.for_size:
+            bits = {name: each.bits for name, each in parsed(trial.outcome.plan).items()}
+            costs = cost_table.in_bytes(trial.outcome.model, bits, trial.point.bytes)
+        else:
+            costs = cost_table.in_seconds(trial.timed, draft.model, trial.seconds, self.context)
+        return SearchSpace(draft, costs, self.context).moves()
+
+    def measure_one(self, moves: Moves[Any]) -> tuple[float, float]:
+        """The estimated error and the drop of one plan, by which two curves can be compared."""
+        point = min(max(moves.curve.point_within_error(moves.first_guess), 1), moves.curve.top)
+        return moves.curve.errors[point], self.context.spent(moves.at(point).model)
+
+    def train(self, draft: Outcome) -> Outcome:
+        seconds = max(0.7 * (self._clock.left() - 1.5 * self._quantizing_seconds), 1e-3)
+        effort = _EFFORT_ON_FEW if self.few_samples else _EFFORT
+        outcome = Finetune(time=seconds).train(draft.model, self.context, effort)
+        if not outcome.changed:
+            return draft
+        return draft.then(Finetune(epochs=outcome.epochs), replace(outcome, changed={}, notes=[]))
+
+    def quantizer(self, draft: Outcome, context: Context) -> Quantizer:
+        return Quantizer(Quant(), draft.model.clone(), context, self.for_size and self.sees_all)
+
+    def quantize_gently(self, draft: Outcome) -> Outcome:
+        return self.quantize_and_measure(draft, _GENTLE_BITS if self.for_size else 1).outcome
+
+    def quantize_and_measure(self, draft: Outcome, share: float | None = 1) -> Trial:
+        """Quantize as boldly as this share of the budget allows, or for None on every kernel."""
+        start = time.monotonic()
+        guess = self._quantizer.error_in_budget if self._quantizer else None
+        for keep_kernels in (False, True):
+            context = replace(self.context.share(share or 1), keep_kernels=keep_kernels)
+            context.budget = context.budget if share else None
+            self._quantizer = quantizer = self.quantizer(draft, context)
+            if self.for_size and context.budget and self.sees_all:
+                wide = quantizer.fastest(context.share(quantizer.KERNEL_SHARE), self._quickly)
+                if self.history.best is self.history.input:
+                    self.measure(draft.then(Quant(), wide))
+                outcome = quantizer.narrowest(wide, context, guess)
+            else:
+                outcome = quantizer.fastest(context, self._quickly)
+                if not draft.steps:  # If this is refused, only the kernels can be to blame.
+                    outcome.fallbacks = quantizer.slower(outcome)
+            trial = self.measure(draft.then(Quant(), outcome))
+            if not self.for_size and not keep_kernels:
+                trial = self._without_slow_kernels(draft, trial, quantizer)
+            if not self.history.slower(trial):
+                break
+        self._quantizing_seconds = time.monotonic() - start
+        return trial
+
+    def _without_slow_kernels(self, draft: Outcome, trial: Trial, quantizer: Quantizer) -> Trial:
+        """Give its float kernel back to each product that measures no faster on integers."""
+        context, portable = self.context, self.context.job.settings.portable
+        integer = [x for x in find_layers(trial.outcome.model) if fake_quant.is_integer(x)]
+        if not (names := [layer.name for layer in integer if layer.kind is not Kind.CONV]):
+            return trial
+        floats, ints = (
+            cost_table.in_seconds(model, draft.model, math.inf, context)
+            for model in (lower(draft.model, portable), trial.timed)
+        )
+        plan = parsed(trial.outcome.plan)
+        lost = {name: ints.layer(name) - floats.layer(name) for name in names if name in plan}
+        slow = {name: replace(plan[name], mode=Mode.WEIGHT_ONLY) for name in lost if lost[name] > 0}
+        if sum(lost[name] for name in slow) < (SAME - 1) * trial.seconds:
+            return trial
+        other = self.measure(draft.then(Quant(), quantizer.following(plan | slow)))
+        return min(trial, other, key=lambda each: each.seconds)
