@@ -251,6 +251,13 @@ class QuantAnalysis:
     def boldest(self) -> Plan[LayerQuantConfig]:
         return {c.lead.name: self.offered(c)[0] for c in self.candidates}
 
+    def without_integers(self) -> Plan[LayerQuantConfig]:
+        """Float16 storage wherever that is open. It fits nothing, so it is quick to build."""
+        return {
+            c.lead.name: next(x for x in self.offered(c) if x.mode in (Mode.HALF, Mode.FLOAT))
+            for c in self.candidates
+        }
+
     def stored(self) -> Plan[LayerQuantConfig]:
         """The boldest plan without integer kernels."""
         return {

@@ -68,17 +68,18 @@ class Quantizer:
         # At a stated width, float kernels cannot make up for what the weights lose.
         if analysis.options.bits and by_weights > 1:
             return boldest
-        curve = self._curves.kernels(integers=by_weights <= 1)
-        guess = 0.7 * curve.errors[-1] / min(used, 1e3)
-        if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
-            guess = min(guess, _FIRST_GUESS)
-        moves = Moves(curve, self.build, guess)
+        floor = floor if by_weights <= 1 else self.build(analysis.without_integers())
         try:
+            curve = self._curves.kernels(integers=by_weights <= 1)
+            guess = 0.7 * curve.errors[-1] / min(used, 1e3)
+            if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
+                guess = min(guess, _FIRST_GUESS)
+            moves = Moves(curve, self.build, guess)
             return search(analysis.model, moves, context).outcome or moves.at(0)
         except OutOfTime:
-            if by_weights > 1:
-                raise
-            floor.notes.append("The time limit ended the search for integer kernels.")
+            floor.notes.append(
+                "The time limit ended the search for integers. More time may gain more."
+            )
             return floor
 
     def _boldest(self, context: Context) -> Outcome:
