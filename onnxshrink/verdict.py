@@ -29,7 +29,7 @@ from onnxshrink.evaluation.evidence import Assessment
 from onnxshrink.graph.layers import find_layers
 from onnxshrink.interrupts import first_interrupt_ignored
 from onnxshrink.job import Job
-from onnxshrink.manager import Run, ahead_of, apply, apply_stand_in
+from onnxshrink.manager import Run, apply, apply_stand_in
 from onnxshrink.progress import OutOfTime, is_past
 from onnxshrink.ranks import agreed
 from onnxshrink.runtime.timing import latencies
@@ -39,8 +39,9 @@ _AIM = 0.9
 _CUTS = (0.55, 0.3, 0.1)  # Each redo aims at this share of what the last result used.
 _RESERVE = 0.1  # The least share of the aim that is kept for each later lossy pass.
 _LEAST = 0.05  # The share of the aim that a pass gets however much the later ones need.
-_PLAIN_TIME = 0.4  # The share of the time that the last pass may take on its own.
-_LAST_TIME = 0.1  # The share of the time limit that a redo leaves for the stand-ins.
+_THINNING_TIME = 2.5  # Thinning and quantizing take at least this many times as long as the latter.
+_LAST_TIME = 0.1  # The share of the time limit that searches leave for the last resorts.
+_NO_TIME_TO_THIN = "The time limit left no time to search for a thinner model. Raise --time-limit."
 _REDO_TIME = 0.7  # A redo takes about this share of the time of the try before it.
 #: A result is slower than the original beyond doubt past this ratio and this many seconds.
 _SLOWER, _SLOWER_BY = 1.1, 20e-6
@@ -170,24 +171,27 @@ class _Trial:
         # No use of the budget gains as much as integers do, so what they need is found first.
         last = passes[-1].stage is Stage.GRID and len(passes) - 1 in self.adapts
         alone = self._bounded and thinning and last and not passes[-1].searches
-        plain, need = None, 0.0
+        if self._bounded and not passes[-1].searches:
+            job = replace(job, deadline=job.deadline - _LAST_TIME * job.settings.time_limit)
+        whole, plain = _Try(job, _AIM, keep_kernels), None
+        tries = self._ever_gentler(whole)
         if alone and job.fit is not None:
-            settings = job.settings.model_copy(update={"goal": "speed"})
-            share = replace(
-                job, settings=settings, deadline=ahead_of(job.deadline, 1 - _PLAIN_TIME)
-            )
-            plain = self._through(self._cleaned, _Try(share, _AIM, keep_kernels, skipped=thinning))
-            need = min(self._used(plain[0]), _AIM)
-        tries = self._ever_gentler(_Try(job, _AIM, keep_kernels, need), plain=plain)
-        if plain is not None:
-            unthinned = _Try(job, _AIM, keep_kernels, skipped=thinning)
-            tries = itertools.chain(tries, self._ever_gentler(unthinned, plain))
+            began, unthinned = time.monotonic(), replace(whole, skipped=thinning)
+            fastest = replace(job, settings=job.settings.model_copy(update={"goal": "speed"}))
+            plain = self._through(self._cleaned, replace(unthinned, job=fastest))
+            late = is_past(job.deadline - _THINNING_TIME * (time.monotonic() - began))
+            if late and job.settings.goal == "speed":
+                plain = _with_note(plain, _NO_TIME_TO_THIN)
+            tries = self._ever_gentler(unthinned, plain)
+            if not late or job.settings.goal == "size":
+                whole = replace(whole, need=min(self._used(plain[0]), _AIM))
+                tries = itertools.chain(self._ever_gentler(whole, plain=plain), tries)
         offered = WeakSet[ir.Model]()  # A second look at one model would only spend the risk.
         for run in (run for run in tries if run.model not in offered):
             offered.add(run.model)
             # A try that ran out of time would pass, and so keep better results from their turn.
             empty = self._bounded and run.hurried and not run.records[-1].changed
-            if not (empty and (plain or (self._looks and not is_past(job.deadline)))):
+            if not (empty and (plain or (self._looks and not is_past(self._job.deadline)))):
                 yield run, self._bounded
         if self._bounded and not passes[-1].searches:
             yield from self._last_resorts()
@@ -207,14 +211,16 @@ class _Trial:
             while gentler is not None:
                 yield gentler
                 run, gentler = gentler, gentler.gentler()
-            if restart is None or cut is None or is_past(self._job.deadline - _REDO_TIME * seconds):
+            if (
+                restart is None
+                or cut is None
+                or is_past(attempt.job.deadline - _REDO_TIME * seconds)
+            ):
                 return
             if (used := self._used(run)) > 1:  # The searches saw this coming, and did their best.
                 return
             spare = max(min(attempt.aim, used) - attempt.need, 0)
-            end = self._job.deadline - _LAST_TIME * self._job.settings.time_limit
-            job, aim = replace(self._job, deadline=end), attempt.need + cut * spare
-            start, attempt = restart, replace(attempt, job=job, aim=aim)
+            start, attempt = restart, replace(attempt, aim=attempt.need + cut * spare)
 
     def _used(self, run: Run) -> float:
         """The share of the budget on the validation split, or infinity with no time to tell."""
@@ -265,6 +271,13 @@ class _Trial:
 def _nonempty(candidates: Iterator[tuple[Run, bool]]) -> Iterator[tuple[Run, bool]] | None:
     first = next(candidates, None)
     return first and itertools.chain([first], candidates)
+
+
+def _with_note(made: _Made, note: str) -> _Made:
+    """The same result, with this in place of the notes of the passes that were left out."""
+    run, restart = made
+    idle = (replace(x, notes=x.notes if x.changed else [note]) for x in run.records[1:-1])
+    return replace(run, records=[run.records[0], *idle, run.records[-1]]), restart
 
 
 def _may_keep_kernels(passes: list[Pass]) -> bool:

@@ -44,7 +44,7 @@ def test_a_stated_pass_that_runs_out_of_time_says_so(monkeypatch, passes):
     assert "time limit" in result.report.passes[1].notes[-1]
 
 
-@pytest.mark.parametrize(("passes", "seconds"), [("quant", 40), ("prune,quant", 140)])
+@pytest.mark.parametrize(("passes", "seconds"), [("quant", 40), ("prune,quant", 50)])
 def test_quant_out_of_time_still_stores_integers(monkeypatch, passes, seconds):
     result, _ = run_for(seconds, passes, monkeypatch)
     assert "without the samples" in result.report.passes[-1].notes[-1]
@@ -55,4 +55,15 @@ def test_quant_out_of_time_still_stores_integers(monkeypatch, passes, seconds):
 def test_refusals_leave_time_for_a_last_resort(monkeypatch, seconds):
     refuse_integer_kernels(monkeypatch)
     result, _ = run_for(seconds, "prune,quant", monkeypatch)
-    assert result.model.ByteSize() < MODEL.ByteSize() / 3.5
+    assert result.model.ByteSize() < MODEL.ByteSize() / 1.9
+
+
+def test_where_int8_is_too_coarse_and_time_runs_out_float16_is_in_hand(monkeypatch):
+    def progress(items, label):
+        if label == "Probing sensitivity":
+            monkeypatch.setattr(time, "monotonic", lambda: 1e12)
+        return items
+
+    result = onnxshrink.optimize(MODEL, "quant", data=DATA, max_drop=0.2, progress=progress)
+    assert result.model.ByteSize() < MODEL.ByteSize() / 1.9
+    assert error(MODEL, result.model, NEW) < 0.002

@@ -67,16 +67,17 @@ class Quantizer:
         # At a stated width, float kernels cannot make up for what the weights lose.
         if survey.options.bits and by_weights > 1:
             return boldest
-        ladder = self._ladders.kernels(integers=by_weights <= 1)
-        guess = 0.7 * ladder.damages[-1] / min(used, 1e3)
-        if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
-            guess = min(guess, _FIRST_GUESS)
+        floor = floor if by_weights <= 1 else self.build(survey.without_integers())
         try:
+            ladder = self._ladders.kernels(integers=by_weights <= 1)
+            guess = 0.7 * ladder.damages[-1] / min(used, 1e3)
+            if math.isinf(used):  # An output has changed its shape, which gives no scale to go by.
+                guess = min(guess, _FIRST_GUESS)
             return context.search(survey.model, ladder, self.build, guess)
         except OutOfTime:
-            if by_weights > 1:
-                raise
-            floor.notes.append("The time limit ended the search for integer kernels.")
+            floor.notes.append(
+                "The time limit ended the search for integers. More time may gain more."
+            )
             return floor
 
     def _boldest(self, context: Context) -> Outcome:

@@ -238,6 +238,13 @@ class Survey:
     def boldest(self) -> Plan[Treatment]:
         return {c.lead.name: self.offered(c)[0] for c in self.candidates}
 
+    def without_integers(self) -> Plan[Treatment]:
+        """Float16 storage wherever that is open. It fits nothing, so it is quick to build."""
+        return {
+            c.lead.name: next(x for x in self.offered(c) if x.mode in (Mode.HALF, Mode.FLOAT))
+            for c in self.candidates
+        }
+
     def stored(self) -> Plan[Treatment]:
         """The boldest plan without integer kernels."""
         return {
