@@ -41,7 +41,7 @@ def checks(metric, old, new, labels=None, mask=None, **feed):
     return {score.scale.name: score for score in scores}
 
 
-def test(*arguments, **feed):
+def judge(*arguments, **feed):
     return next(iter(checks(*arguments, **feed).values()))
 
 
@@ -70,7 +70,7 @@ def test_error_is_that_of_the_worst_column_against_its_own_spread(rng):
     old, noise = rng.standard_normal((2, 400, 3))
     old = old * [0.1, 0.1, 5] + [48, 12, 0]
     new = old + noise * [0.001, 0.02, 0.1]
-    score = test(Error("y"), old, new)
+    score = judge(Error("y"), old, new)
     assert score.drop == pytest.approx(100 * (new - old)[:, 1].std() / old[:, 1].std(), rel=0.01)
     assert score.part == "column 1" and score.drop < score.bound < 1.15 * score.drop
 
@@ -78,7 +78,7 @@ def test_error_is_that_of_the_worst_column_against_its_own_spread(rng):
 def test_a_pattern_that_all_samples_share_is_no_spread(rng):
     old, noise = rng.standard_normal((2, 200, 40, 40))
     old += 100 * rng.standard_normal((40, 40))
-    assert test(Error("y"), old, old + 0.1 * noise).drop == pytest.approx(10, rel=0.02)
+    assert judge(Error("y"), old, old + 0.1 * noise).drop == pytest.approx(10, rel=0.02)
 
 
 @pytest.mark.parametrize("pooled", [False, True])
@@ -86,7 +86,7 @@ def test_a_pattern_that_all_samples_share_is_no_spread(rng):
 def test_small_columns_are_not_drowned(rng, axes, pooled):
     old = rng.random((40, 50, 24)) * np.r_[[640] * 4, [1] * 20]
     new = old * np.r_[[1] * 4, [0] * 20]
-    assert test(Error("y", pooled=pooled), old.transpose(axes), new.transpose(axes)).drop > 100
+    assert judge(Error("y", pooled=pooled), old.transpose(axes), new.transpose(axes)).drop > 100
 
 
 def test_one_wide_column_or_a_few_samples_cannot_hide_in_the_mean(rng):
@@ -106,14 +106,14 @@ def test_quiet_signals_are_judged_against_their_own_level(rng):
 def test_broken_outputs_are_infinitely_wrong(rng):
     old = rng.standard_normal((8, 5))
     for metric in (Error("y"), Cosine("y"), Top1("y")):
-        assert test(metric, old, old * np.nan).drop == np.inf
-        assert test(metric, old, old[:, :4]).part == "its shape changes"
+        assert judge(metric, old, old * np.nan).drop == np.inf
+        assert judge(metric, old, old[:, :4]).part == "its shape changes"
 
 
 def test_masked_outputs_neither_break_nor_drown_the_error(rng):
     old = rng.standard_normal((40, 5))
     old[:, 0], old[:, 1] = -np.inf, np.finfo(np.float32).min
-    assert test(Error("y"), old, old + 0.1).drop == pytest.approx(10 / old[:, 2:].std(0).min())
+    assert judge(Error("y"), old, old + 0.1).drop == pytest.approx(10 / old[:, 2:].std(0).min())
 
 
 @pytest.mark.parametrize("kind", [Error, Cosine, Top1, Entities, Divergence, Perplexity])
@@ -126,7 +126,7 @@ def test_padding_never_counts(rng, kind):
 
 def test_cosine_of_a_known_angle():
     old, new = np.tile([1.0, 0], (8, 1)), np.tile([3 * np.cos(0.3), 3 * np.sin(0.3)], (8, 1))
-    assert test(Cosine("y"), old, new).drop == pytest.approx(100 * (1 - np.cos(0.3)), rel=1e-5)
+    assert judge(Cosine("y"), old, new).drop == pytest.approx(100 * (1 - np.cos(0.3)), rel=1e-5)
 
 
 def test_embeddings_that_share_a_mean_must_keep_their_neighbours(rng):
@@ -139,11 +139,11 @@ def test_perplexity_and_divergence_of_known_chances():
     ids = np.tile([0, 1, 2, 3], (4, 1))
     chances = np.eye(4)[np.roll(ids, -1, axis=1)] * (0.5 - 1 / 6) + 1 / 6
     both = np.log(chances), np.full_like(chances, -1)
-    score = test(Perplexity("y"), *both, input_ids=ids)
+    score = judge(Perplexity("y"), *both, input_ids=ids)
     assert (score.evidence.before, score.evidence.after) == pytest.approx((2, 4), rel=1e-4)
     assert score.drop == pytest.approx(100, rel=1e-4)
     nats = stats.entropy(chances[0, 0], np.ones(4))
-    assert test(Divergence("y"), *both).drop == pytest.approx(100 * np.expm1(nats), rel=1e-4)
+    assert judge(Divergence("y"), *both).drop == pytest.approx(100 * np.expm1(nats), rel=1e-4)
 
 
 def classifier(rng, count, noise):
@@ -160,7 +160,7 @@ def expected_loss(old, new, sureness=1):
 
 def test_labels_are_counted(rng):
     old, new, labels = classifier(rng, 1000, 1.0)
-    score = test(Top1("y", labelled=True), old, new, labels)
+    score = judge(Top1("y", labelled=True), old, new, labels)
     right = [100 * np.mean(z.argmax(axis=1) == labels) for z in (old, new)]
     assert not score.evidence.estimated and score.bound > score.drop
     found = score.evidence.before, score.evidence.after, score.drop
@@ -175,7 +175,7 @@ def test_the_estimate_is_unbiased_and_steadier_than_counting_flips(rng, noise, p
     if probabilities:
         old, new = special.softmax(old, axis=1), special.softmax(new, axis=1)
     metric, draws = Top1("y", probabilities=probabilities), np.arange(2400).reshape(-1, 100)
-    estimates = np.array([test(metric, old[rows], new[rows]).drop for rows in draws])
+    estimates = np.array([judge(metric, old[rows], new[rows]).drop for rows in draws])
     assert estimates.mean() == pytest.approx(losses.mean(), rel=0.25)
     assert estimates.std() < losses.std() / 10
 
@@ -188,14 +188,14 @@ def test_the_bound_allows_for_modesty_and_for_training_on_the_samples(rng, count
     truth = expected_loss(old, new, sureness).mean()
     push = growth * np.eye(10)[old.argmax(axis=1)] * np.diff(np.sort(old)[:, -2:]).clip(max=1)
     draws = np.arange(100 * count).reshape(-1, count)
-    bounds = np.array([test(Top1("y"), (old + push)[x], (new + push)[x]).bound for x in draws])
+    bounds = np.array([judge(Top1("y"), (old + push)[x], (new + push)[x]).bound for x in draws])
     assert np.mean(bounds < truth) <= RISK + 0.04  # Two standard errors of this simulation.
     assert np.median(bounds) < 8 * truth
 
 
 def test_scores_of_any_temperature_show_their_loss(rng):
     old, new, _ = classifier(rng, 1000, 1.0)
-    assert test(Top1("y"), old / 100, new / 100).drop > 0.7 * expected_loss(old, new).mean()
+    assert judge(Top1("y"), old / 100, new / 100).drop > 0.7 * expected_loss(old, new).mean()
 
 
 def test_logits_that_only_shrink_lose_no_accuracy_but_their_calibration(rng):
@@ -221,14 +221,14 @@ def test_wrong_labels_do_not_blind_top1(rng, favourite):
     new = old + 3 * rng.standard_normal(old.shape)
     labels = np.roll(old.argmax(axis=1), 1) if favourite else old.argmin(axis=1)
     assert (
-        test(Top1("y", labelled=True), old, new, labels).drop >= test(Top1("y"), old, new).drop > 5
+        judge(Top1("y", labelled=True), old, new, labels).drop >= test(Top1("y"), old, new).drop > 5
     )
 
 
 def test_ranking_is_spearmans_correlation_and_labels_give_the_auc(rng):
     old, noise = rng.standard_normal((2, 4000, 1))
     new, labels = old + 0.2 * noise, (old + rng.logistic(size=old.shape) > 2)[:, 0]
-    score = test(Ranking("y"), old, new, labels.astype(int))
+    score = judge(Ranking("y"), old, new, labels.astype(int))
     assert score.drop == pytest.approx(100 * (1 - stats.spearmanr(old, new).statistic), rel=0.1)
     wins = stats.mannwhitneyu(new[labels, 0], new[~labels, 0]).statistic
     assert score.evidence.after == pytest.approx(100 * wins / labels.sum() / (~labels).sum())
@@ -240,9 +240,9 @@ def test_multilabel_counts_f1(rng):
     before, after = (
         200 * (labels & (z > 0)).sum() / (labels.sum() + (z > 0).sum()) for z in (old, new)
     )
-    counted = test(MultiLabel("y", axis=None, labelled=True), old, new, labels.astype(int))
+    counted = judge(MultiLabel("y", axis=None, labelled=True), old, new, labels.astype(int))
     assert counted.drop == pytest.approx(before - after)
-    assert test(MultiLabel("y", axis=None), old, new).drop == pytest.approx(before - after, rel=0.3)
+    assert judge(MultiLabel("y", axis=None), old, new).drop == pytest.approx(before - after, rel=0.3)
 
 
 def test_an_entity_counts_only_whole():
@@ -251,10 +251,10 @@ def test_an_entity_counts_only_whole():
     tags = truth.copy()
     tags[:10, 2] = 0
     metric = Entities("y", names=names, labelled=True)
-    score = test(metric, 9 * np.eye(4)[truth], 9 * np.eye(4)[tags], truth)
+    score = judge(metric, 9 * np.eye(4)[truth], 9 * np.eye(4)[tags], truth)
     assert score.drop == pytest.approx(100 / 30) == 100 - score.evidence.agreement
     assert score.evidence.changes[0][2:] == ("PER at 1-2", "PER at 1-1")
-    guess = test(Entities("y", names=names), 9 * np.eye(4)[truth], 9 * np.eye(4)[tags])
+    guess = judge(Entities("y", names=names), 9 * np.eye(4)[truth], 9 * np.eye(4)[tags])
     assert guess.drop == pytest.approx(100 / 30, rel=0.1)
 
 
@@ -265,9 +265,9 @@ def test_iou_is_the_mean_over_classes(rng):
         ((truth == c) & (found == c)).sum() / ((truth == c) | (found == c)).sum() for c in range(3)
     ]
     old, new = (np.moveaxis(9 * np.eye(3)[each], -1, 1) for each in (truth, found))
-    counted = test(Masks("y", axis=1, labelled=True), old, new, truth)
+    counted = judge(Masks("y", axis=1, labelled=True), old, new, truth)
     assert counted.drop == pytest.approx(100 * (1 - np.mean(iou)))
-    assert test(Masks("y", axis=1), old, new).drop == pytest.approx(counted.drop, rel=0.1)
+    assert judge(Masks("y", axis=1), old, new).drop == pytest.approx(counted.drop, rel=0.1)
 
 
 def test_edit_distance(rng):
@@ -288,15 +288,15 @@ def test_ctc_counts_the_text_and_not_the_frames():
     old, text = scores(0, 1, 0, 0, 2, 0, 3, 0), np.tile([1, 2, 3, -100], (80, 1))
     later = checks(Ctc("y"), old, scores(0, 1, 1, 0, 2, 2, 3, 0))
     assert later["ctc"].drop == later["changed text"].drop == 0
-    assert test(Ctc("y"), old, scores(0, 1, 0, 0, 0, 0, 3, 0), text).drop == pytest.approx(100 / 3)
+    assert judge(Ctc("y"), old, scores(0, 1, 0, 0, 0, 0, 3, 0), text).drop == pytest.approx(100 / 3)
 
 
 def test_boxes_are_matched_in_any_order_and_within_their_class(rng):
     corners = 20 * np.arange(10.0)[:, None] + [0, 0, 10, 10]
     old = np.tile(np.c_[corners, np.full(10, 0.9), np.arange(10) % 2], (4, 1, 1))
     metric = Boxes("y", layout=Layout(("y",), (0, 1, 2, 3), (4,), (5,)))
-    assert test(metric, old, old[:, rng.permutation(10)]).drop == 0
-    assert test(metric, old, old[:, 1:]).drop == pytest.approx(10)
-    assert test(metric, old[:, 1:], old).part == "false"
-    assert test(metric, old, old * [1, 1, 1, 1, 1, 0]).drop == pytest.approx(50)
-    assert 0 < test(metric, old, old + np.r_[0.1, 0, 0.1, 0, 0, 0]).drop < 1
+    assert judge(metric, old, old[:, rng.permutation(10)]).drop == 0
+    assert judge(metric, old, old[:, 1:]).drop == pytest.approx(10)
+    assert judge(metric, old[:, 1:], old).part == "false"
+    assert judge(metric, old, old * [1, 1, 1, 1, 1, 0]).drop == pytest.approx(50)
+    assert 0 < judge(metric, old, old + np.r_[0.1, 0, 0.1, 0, 0, 0]).drop < 1

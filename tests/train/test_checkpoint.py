@@ -14,7 +14,7 @@ from tests.helpers import shrink
 from tests.train.nets import classifier, notes, samples
 
 
-def validation(path=None, data=None, **options):
+def tune(path=None, data=None, **options):
     step = onnxshrink.Finetune(checkpoint=path, **{"epochs": 2, **options})
     return shrink(classifier(), ["svd:rank=4,quant:mode=static", step], data or samples()).model
 
@@ -24,7 +24,7 @@ def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, 
     # A test run in the background inherits an ignored SIGINT.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    whole, path, real, steps = validation(), tmp_path / "state.pt", Trainer._step, []
+    whole, path, real, steps = tune(), tmp_path / "state.pt", Trainer._step, []
 
     def step(self):
         steps.append(self._history.step)
@@ -36,12 +36,12 @@ def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, 
 
     monkeypatch.setattr(Trainer, "_step", step)
     with pytest.raises(MemoryError if crash else KeyboardInterrupt):
-        validation(path)
+        tune(path)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert validation(path) == whole
+    assert tune(path) == whole
     assert 0 < steps[25] < 25 if crash else steps[25] == 25
     steps.clear()
-    assert validation(path, time="1h") == whole and not steps
+    assert tune(path, time="1h") == whole and not steps
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -49,11 +49,11 @@ def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, 
     path = tmp_path / "state.pt"
     with monkeypatch.context() as patch:
         patch.setattr(onnxshrink.Finetune, "steers", lambda _: False)
-        whole = validation(path)
+        whole = tune(path)
     content = torch.load(path) | {"version": 1}
     del content["state"]["history"]["curve"]
     torch.save(content, path)
-    assert validation(path) == whole != validation()
+    assert tune(path) == whole != validation()
     assert torch.load(path)["version"] == 1
 
 
@@ -61,9 +61,9 @@ def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, monkeyp
     path = tmp_path / "state.pt"
     with monkeypatch.context() as patch:
         patch.setattr("onnxshrink.solve.ranges._CLIPPING_HARM", 0.001)
-        validation(path)
+        tune(path)
     with pytest.raises(onnxshrink.UsageError, match="another run"):
-        validation(path)
+        tune(path)
     torch.save(stored := torch.load(path) | {"version": 2}, path)
     step = onnxshrink.Finetune(checkpoint=path, epochs=2)
     for model, rank in ((classifier(seed=1), 4), (classifier(), 3)):
@@ -71,7 +71,7 @@ def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, monkeyp
             shrink(model, [f"svd:rank={rank},quant:mode=static", step], samples())
     for epochs in (1, 50):
         with pytest.raises(onnxshrink.UsageError, match="another run"):
-            validation(path, epochs=epochs)
+            tune(path, epochs=epochs)
     monkeypatch.setattr(Trainer, "_step", None)
     result = shrink(classifier(), ["svd:rank=4,quant:mode=static", step], samples())
     assert result.report.passes[-1].curve == stored["state"]["history"]["curve"]
@@ -80,10 +80,10 @@ def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, monkeyp
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     path = tmp_path / "state.pt"
-    validation(path, epochs=1)
+    tune(path, epochs=1)
     for change in ({"epochs": 2}, {"epochs": 1, "data": samples(seed=1)}):
         with pytest.raises(onnxshrink.UsageError, match="another run"):
-            validation(path, **change)
+            tune(path, **change)
 
 
 @pytest.mark.parametrize(
@@ -99,5 +99,5 @@ def test_another_file_is_refused_and_kept(tmp_path, content, message):
     torch.save(content, path)
     before = path.read_bytes()
     with pytest.raises(onnxshrink.UsageError, match=message):
-        validation(path)
+        tune(path)
     assert path.read_bytes() == before
