@@ -11,6 +11,7 @@ import numpy as np
 from onnxshrink.arrays import Array, Feed
 from onnxshrink.data.samples import Samples
 from onnxshrink.data.signature import Input
+from onnxshrink.data.text_input import role_of
 
 #: Words that tell the old state from the new, and nothing else.
 _WHEN = r"past|present|key_values|new|next|prev(ious)?|old|init(ial)?|final|last|updated|cur(rent)?"
@@ -57,7 +58,8 @@ def find_links(
     take([link for link in open_ if re.search(_STATE, link.input.lower()) and len(feed) > 1])
     # By shape alone, one input must be left to drive the model. Without an output left to be its
     # answer, it must look like a recurrent cell: filters of images and sound fit by shape too.
-    cells = {x.name for x in inputs if x.dims and len(x.dims) < 4 and _has_one_size(x)}
+    signals = sum(x.dtype.kind == "f" or role_of(name) == "ids" for name, x in feed.items())
+    cells = {x.name for x in inputs if signals > 1 and _is_small_and_fixed(x)}
     for link in reversed([x for x in open_ if x.grows is None and feed[x.input].dtype.kind == "f"]):
         answers = len(outputs) - len(links) > 1 or link.input in cells
         driven = len(feed) - len(links) > 1
@@ -66,8 +68,9 @@ def find_links(
     return tuple(link._replace(certain=place < certain) for place, link in enumerate(links))
 
 
-def _has_one_size(spec: Input) -> bool:
-    return all(isinstance(dim, int) for dim in (spec.dims or ())[1:])
+def _is_small_and_fixed(spec: Input) -> bool:
+    """Whether the input is a vector or a matrix of one size for each sample."""
+    return 0 < len(dims := spec.dims or ()) < 4 and all(isinstance(x, int) for x in dims[1:])
 
 
 def _fitting(spec: Input, given: Array, name: str, made: Array) -> Link | None:
