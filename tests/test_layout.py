@@ -23,7 +23,7 @@ LEVELS = [
     "evaluation",
     "runtime",
     "channels lowering",
-    "data io",
+    "backends data io",
     "layers",
     "graph solve",
     "utils",

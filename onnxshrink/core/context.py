@@ -149,7 +149,7 @@ class Context:
         """
         if (score := self.scores.get(model)) is None:
             self.job.keep_time()
-            lowered = lower(model, self.job.settings.portable, packed=False)
+            lowered = lower(model, self.job.backend, packed=False)
             score = self.job.validation.measure(lowered, "Checking quality", risk_of_look(0))
             self.scores[model] = score
         return score

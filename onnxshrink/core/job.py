@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.backends import ONNXRUNTIME, STANDARD, Backend
 from onnxshrink.calibration.branches import unreached_layers
 from onnxshrink.core.settings import Settings
 from onnxshrink.data.samples import Batch, Samples
@@ -59,6 +60,10 @@ class Job:
     #: Names the classes that the samples are too few to vouch for, if there are any.
     unseen: Callable[[], str | None]
     search_seconds: float = 0.0  #: The time limit of a search that the run makes or replays.
+
+    @property
+    def backend(self) -> Backend:
+        return STANDARD if self.settings.portable else ONNXRUNTIME
 
     @property
     def gated(self) -> bool:

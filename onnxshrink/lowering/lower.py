@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.backends import ONNXRUNTIME, Backend
 from onnxshrink.graph.edit import (
     CONTRIB,
     Editor,
@@ -26,7 +27,7 @@ from onnxshrink.utils.arrays import Array
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Flatten")
 
 
-def lower(model: ir.Model, portable: bool = False, packed: bool = True) -> ir.Model:
+def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) -> ir.Model:
     """A copy of the working model that stores its grids' codes and runs on integer kernels.
 
     Without ``packed`` it computes the same, at the same speed, but is quicker to make and load.
@@ -44,7 +45,7 @@ def lower(model: ir.Model, portable: bool = False, packed: bool = True) -> ir.Mo
     _shield(editor, {layer.node for layer in layers if fake_quant.is_integer(layer)})
     for layer in layers:
         weight, kernel = stored.get(layer.weight), fake_quant.kernel_of(layer)
-        if weight is None or (portable and kernel in (Kernel.BLOCKS, Kernel.LSTM)):
+        if weight is None or (kernel is not None and kernel not in backend.kernels):
             continue
         if kernel is Kernel.LSTM:
             if layer.slot == 1:
@@ -54,7 +55,7 @@ def lower(model: ir.Model, portable: bool = False, packed: bool = True) -> ir.Mo
         elif kernel is Kernel.XNOR:
             xnor.emit(layer, weight)
         elif kernel is Kernel.INTEGER:
-            _integer_layer(editor, layer, weight, portable)
+            _integer_layer(editor, layer, weight, backend)
         elif layer.kind is Kind.EMBEDDING:
             _lookup(editor, layer, weight)
     _shield_pools(editor)
@@ -106,11 +107,11 @@ def _shield_pools(editor: Editor) -> None:
                     reader.replace_input_with(0, editor.op(reader, "Sum", node.outputs[0]))
 
 
-def _integer_layer(editor: Editor, layer: Layer, weight: Stored, portable: bool) -> None:
+def _integer_layer(editor: Editor, layer: Layer, weight: Stored, backend: Backend) -> None:
     step = fake_quant.input_scale(layer)
     if step is None:
         _dynamic_product(editor, layer, weight)
-    elif layer.bias_node is not None and not portable:
+    elif layer.bias_node is not None and backend.fuses_static_bias:
         _fused_product(editor, layer, weight)
     else:
         _dequantized(editor, layer, weight, step)

@@ -104,8 +104,7 @@ def _after(
     if outcome.model is run.model:
         lowered = run.lowered
     else:
-        portable = job.settings.portable
-        lowered = outcome.model.clone() if outcome.finished else lower(outcome.model, portable)
+        lowered = outcome.model.clone() if outcome.finished else lower(outcome.model, job.backend)
         restore_interface(lowered, job.original)
     multiplies = run.multiplies
     reshaped = (step.stage is Stage.STRUCTURE and outcome.changed) or outcome.steps

@@ -76,9 +76,9 @@ class TrialHistory:
 
     def _measure(self, outcome: Outcome, drop: float) -> Trial:
         job, best = self._job, self.best
-        stored = lower(outcome.model, job.settings.portable)
+        stored = lower(outcome.model, job.backend)
         restore_interface(stored, job.original)
-        timed = lower(outcome.model, job.settings.portable, packed=False)
+        timed = lower(outcome.model, job.backend, packed=False)
         # Beside the best so far, so that a change in the machine's load does not decide.
         old, new = timing.latencies(
             [best.timed, timed], job.timed, job.settings.threads, self._turn

@@ -149,13 +149,13 @@ class State:
 
     def _without_slow_kernels(self, draft: Outcome, trial: Trial, quantizer: Quantizer) -> Trial:
         """Give its float kernel back to each product that measures no faster on integers."""
-        context, portable = self.context, self.context.job.settings.portable
+        context, backend = self.context, self.context.job.backend
         integer = [x for x in find_layers(trial.outcome.model) if fake_quant.is_integer(x)]
         if not (names := [layer.name for layer in integer if layer.kind is not Kind.CONV]):
             return trial
         floats, ints = (
             cost_table.in_seconds(model, draft.model, math.inf, context)
-            for model in (lower(draft.model, portable), trial.timed)
+            for model in (lower(draft.model, backend), trial.timed)
         )
         plan = parsed(trial.outcome.plan)
         lost = {name: ints.layer(name) - floats.layer(name) for name in names if name in plan}

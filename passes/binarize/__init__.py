@@ -148,7 +148,7 @@ class Binarize(Pass):
         def lowered(kernel: Kernel) -> ir.Model:
             for layer in dense:
                 fake_quant.set_kernel(layer, kernel)
-            return lower(model, job.settings.portable)
+            return lower(model, job.backend)
 
         kernel = Kernel.XNOR if self.kernel == "xnor" else Kernel.INTEGER
         if dense and can_xor and self.kernel == "auto":

@@ -92,7 +92,7 @@ class QuantAnalysis:
         self.untouched |= refused
         for readers in weights:
             candidate = modes.open_modes(
-                readers, self.model, job.calibration is not None, job.settings.portable
+                readers, self.model, job.calibration is not None, job.backend
             )
             if block := self._block(candidate):
                 candidate.block = block

@@ -9,6 +9,7 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
+from onnxshrink.backends import Backend
 from onnxshrink.graph.edit import content, is_constant, is_op, sole_reader
 from onnxshrink.graph.segment import reads
 from onnxshrink.layers import cost, fake_quant
@@ -114,7 +115,9 @@ def refusal(readers: list[Layer]) -> str | None:
     return unusable(readers[0])
 
 
-def open_modes(readers: list[Layer], model: ir.Model, has_data: bool, portable: bool) -> Candidate:
+def open_modes(
+    readers: list[Layer], model: ir.Model, has_data: bool, backend: Backend
+) -> Candidate:
     """The modes that are possible at all."""
     candidate = Candidate(readers, [Mode.STATIC, Mode.DYNAMIC])
     lead = candidate.lead
@@ -122,7 +125,7 @@ def open_modes(readers: list[Layer], model: ir.Model, has_data: bool, portable: 
         candidate.bar("a table")
     if is_op(lead.node, "LSTM") and len(readers) == 1:
         candidate.bar("an LSTM has no fixed ranges", Mode.STATIC)
-        if why := _lstm_refusal(lead, portable):
+        if why := _lstm_refusal(lead, backend):
             candidate.bar(why)
     elif lead.kind is Kind.OTHER:
         candidate.bar("no integer kernel for this use of a weight")
@@ -141,7 +144,7 @@ def open_modes(readers: list[Layer], model: ir.Model, has_data: bool, portable: 
     return candidate
 
 
-def _lstm_refusal(layer: Layer, portable: bool) -> str | None:
+def _lstm_refusal(layer: Layer, backend: Backend) -> str | None:
     both = layers_of(layer.node)
     if len(both) < 2 or any(each.shared for each in both):
         return "the integer LSTM needs two plain weights"
@@ -150,7 +153,9 @@ def _lstm_refusal(layer: Layer, portable: bool) -> str | None:
     grids = (fake_quant.grid_of(each.weight) for each in both)
     if len({each.grid.zero.dtype if each else None for each in grids}) > 1:
         return "its two weights are on different kinds of grid"
-    return "the integer LSTM is not portable" if portable else lstm_kernel.refusal(layer.node)
+    if fake_quant.Kernel.LSTM not in backend.kernels:
+        return f"{backend.name} has no integer LSTM"
+    return lstm_kernel.refusal(layer.node)
 
 
 def static_layers(candidates: Iterable[Candidate]) -> list[Layer]:

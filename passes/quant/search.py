@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxshrink.contract import Fallback, Outcome
 from onnxshrink.core.context import Context
 from onnxshrink.evaluation.evidence import Assessment
+from onnxshrink.layers.fake_quant import Kernel
 from onnxshrink.layers.layer import Kind
 from onnxshrink.search.driver import Moves, gentler, search
 from onnxshrink.search.tradeoff import Plan, TradeoffCurve
@@ -101,9 +102,9 @@ class Quantizer:
         """A decoder's outliers spare a kernel that rounds block by block, and that stays fast."""
         analysis, options, context = self.analysis, self.analysis.options, self.analysis.context
         free = (options.granularity, options.bits, options.scale) == ("auto", None, "float")
-        barred = analysis.packs or context.keep_kernels or context.job.settings.portable
+        has_kernel = Kernel.BLOCKS in context.job.backend.kernels and not context.keep_kernels
         convolves = any(each.lead.kind is Kind.CONV for each in analysis.candidates)
-        if self._decoder is None or not free or barred or convolves:
+        if self._decoder is None or not free or not has_kernel or analysis.packs or convolves:
             return None
         options = options.model_copy(update={"granularity": "block"})
         other = Quantizer(options, self._decoder.clone(), context, narrow=False)

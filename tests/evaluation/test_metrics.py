@@ -221,7 +221,9 @@ def test_wrong_labels_do_not_blind_top1(rng, favourite):
     new = old + 3 * rng.standard_normal(old.shape)
     labels = np.roll(old.argmax(axis=1), 1) if favourite else old.argmin(axis=1)
     assert (
-        judge(Top1("y", labelled=True), old, new, labels).drop >= test(Top1("y"), old, new).drop > 5
+        judge(Top1("y", labelled=True), old, new, labels).drop
+        >= judge(Top1("y"), old, new).drop
+        > 5
     )
 
 
@@ -242,7 +244,9 @@ def test_multilabel_counts_f1(rng):
     )
     counted = judge(MultiLabel("y", axis=None, labelled=True), old, new, labels.astype(int))
     assert counted.drop == pytest.approx(before - after)
-    assert judge(MultiLabel("y", axis=None), old, new).drop == pytest.approx(before - after, rel=0.3)
+    assert judge(MultiLabel("y", axis=None), old, new).drop == pytest.approx(
+        before - after, rel=0.3
+    )
 
 
 def test_an_entity_counts_only_whole():

@@ -10,6 +10,7 @@ import pytest
 
 import onnxshrink
 from onnxshrink.runtime import timing
+from onnxshrink.search.history import TrialHistory
 from tests.cases import CASES, Builder
 from tests.helpers import ROOT, error, integer_kernels, interface, run
 from tests.kinds import KINDS
@@ -188,10 +189,15 @@ def test_a_recipe_holds_out_the_samples_that_its_search_did(monkeypatch, tmp_pat
 
 
 def test_after_ctrl_c_a_refusal_starts_no_new_search(monkeypatch):
-    pytest.importorskip("torch")
     refuse_the_first(monkeypatch)
-    monkeypatch.setattr(onnxshrink.Finetune, "train", interrupt)
-    chosen = (point for point in search("auto").report.passes[1].frontier if point.chosen)
+    measure, trials = TrialHistory.enter, []
+
+    def then_interrupted(*args):
+        trials.append(measure(*args))
+        return trials[-1] if len(trials) < 2 else interrupt()
+
+    monkeypatch.setattr(TrialHistory, "enter", then_interrupted)
+    chosen = (point for point in search().report.passes[1].frontier if point.chosen)
     assert [point.label for point in chosen] == ["quant"]
 
 

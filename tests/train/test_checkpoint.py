@@ -53,7 +53,7 @@ def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, 
     content = torch.load(path) | {"version": 1}
     del content["state"]["history"]["curve"]
     torch.save(content, path)
-    assert tune(path) == whole != validation()
+    assert tune(path) == whole != tune()
     assert torch.load(path)["version"] == 1
 
 
