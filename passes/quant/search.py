@@ -67,6 +67,11 @@ class Quantizer:
         # At a stated width, float kernels cannot make up for what the weights lose.
         if survey.options.bits and by_weights > 1:
             return boldest
+        # A redo asks for less error because the test split refused a result, perhaps for a kernel
+        # that clips there. Integer storage on float kernels has its turn before float16.
+        if by_weights > 1 >= context.spent(floor.model) and not context.found.get("stored"):
+            context.found["stored"] = True
+            return floor
         floor = floor if by_weights <= 1 else self.build(survey.without_integers())
         try:
             ladder = self._ladders.kernels(integers=by_weights <= 1)

@@ -55,7 +55,7 @@ def decide(old: Array, new: Array, sample: Array, place: Array, label: Array) ->
     old, new = np.nan_to_num(old), np.nan_to_num(new)
     answer = old.argmax(axis=1)
     others = np.where(np.arange(old.shape[1]) == answer[:, None], -np.inf, new)
-    sure = [np.exp(z.max(axis=1) - special.logsumexp(z, axis=1)) for z in (old, new)]
+    sure = [special.softmax(z, axis=1).max(axis=1) for z in (old, new)]
     answers = answer, new.argmax(axis=1), others.argmax(axis=1)
     return Rows(sample, place, *answers, label, sure[0], sure[1], *margins(old, new))
 

@@ -96,7 +96,7 @@ class Perplexity(Divergence):
         sample, place = np.nonzero(targets != IGNORED)
         chosen = np.arange(len(sample)), targets[sample, place]
         rows = (logits[sample, place] for logits in (old, new))
-        return pair.first + sample, *(special.logsumexp(z, axis=1) - z[chosen] for z in rows)
+        return pair.first + sample, *(-special.log_softmax(z, axis=1)[chosen] for z in rows)
 
     def evidence(self, parts: Sequence[Any]) -> Iterator[Evidence]:
         samples, old, new = joined(parts)
