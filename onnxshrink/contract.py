@@ -66,7 +66,7 @@ class Point:
     label: str
     bytes: int
     latency_ms: float
-    drop: Drop  #: The upper bound on the samples that steer.
+    drop: Drop  #: The upper bound of its loss on the validation split.
     chosen: bool = False
 
 
@@ -75,14 +75,14 @@ class Outcome:
     """A pass's result, with a line for each layer that it saw, by name."""
 
     model: ir.Model
-    changed: dict[str, str] = field(default_factory=dict)  #: What was done.
-    untouched: dict[str, str] = field(default_factory=dict)  #: Why nothing was.
+    changed: dict[str, str] = field(default_factory=dict)  #: What was done to a layer.
+    untouched: dict[str, str] = field(default_factory=dict)  #: Why a layer was left alone.
     notes: list[str] = field(default_factory=list)
     curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
     frontier: list[Point] = field(default_factory=list)
-    plan: Choices | None = None  #: Following this, the pass would do the same without searching.
-    steps: list[Pass] | None = None  #: The passes that would, if this one runs others.
-    epochs: float | None = None  #: Of training.
+    plan: Choices | None = None  #: The choices that repeat this result without a search.
+    steps: list[Pass] | None = None  #: The passes that repeat it, if this one runs others.
+    epochs: float | None = None  #: How long it was trained.
     fallbacks: Sequence[Fallback] = ()  #: Ever gentler results, in case the gate refuses this one.
     finished: bool = False  #: Whether the model is to be saved as it is, without lowering.
 
@@ -115,7 +115,7 @@ class Outcome:
         return [] if self.plan == {} else [step.following(self.plan)]
 
     def absorb(self, training: Outcome) -> None:
-        """Go on from the result of a spell of training."""
+        """Take over the model of a later outcome, and append its training curve."""
         done = self.curve[-1][0] if self.curve else 0
         self.curve += [(done + step, loss) for step, loss in training.curve]
         self.model = training.model
@@ -219,7 +219,7 @@ class Pass(BaseModel):
         """Raise an ``InputError`` if the pass cannot run here. Called before any work."""
 
     def uses_validation(self) -> bool:
-        """Whether it goes by the samples that steer even with the gate off, as training does."""
+        """Whether the pass needs the validation split even with the gate off, as training does."""
         return self.searches
 
     def adapts(self) -> bool:
@@ -236,11 +236,11 @@ class Pass(BaseModel):
         return () if self.adapts() else (self,)
 
     def resumes_an_earlier_release(self) -> bool:
-        """Whether it goes on from a state for which earlier passes must choose as they did then."""
+        """Whether it resumes an old checkpoint, for which earlier passes must choose as then."""
         return False
 
     def check_model(self, model: ir.Model, context: Context) -> None:
-        """The same for the cleaned model and the data. Called before any lossy pass."""
+        """Raise an ``InputError`` if the model or the data do not suit. Called after ``clean``."""
 
     @abstractmethod
     def run(self, model: ir.Model, context: Context) -> Outcome:

@@ -1,10 +1,18 @@
 import pytest
 
 
+def made_up_seconds(model):
+    """Time follows the number of weights and the kernel. Bits and tables make no difference."""
+    tables = {node.inputs[0] for node in model.graph if node.op_type == "Gather"}
+    stored = (x.const_value for x in model.graph.initializers.values() if x not in tables)
+    weights = sum(x.size for x in stored if sum(side > 1 for side in x.shape) > 1)
+    integers = any(x.op_type.startswith(("Quantize", "DynamicQuantize")) for x in model.graph)
+    return 1e-5 + weights * (1e-9 if integers else 4e-9)
+
+
 @pytest.fixture(autouse=True)
 def made_up_timing(monkeypatch):
-    """Never let a busy machine change a result: a model takes time in step with its weights."""
-    from onnxshrink.io.models import tensor_bytes
+    """Never let a busy machine change a result: see ``made_up_seconds``."""
     from onnxshrink.passes.circulant import autotune
     from onnxshrink.pipeline import verdict
     from onnxshrink.runtime import timing
@@ -12,7 +20,7 @@ def made_up_timing(monkeypatch):
     from onnxshrink.search import cost_table
 
     def latencies(models, *_):
-        return [1e-5 + 1e-9 * tensor_bytes(model) for model in models]
+        return [made_up_seconds(model) for model in models]
 
     def times(model, work, *args):
         found = layer_times(model, work, *args)

@@ -66,7 +66,7 @@ class Context:
     #: What the pass has found out about its model, kept in case it is redone. See :meth:`once`.
     found: dict[str, Any] = field(default_factory=dict)
     _spent: float | None = None
-    #: Of the models that have been measured. Several contexts may share them.
+    #: The scores of the models that have been measured. Several contexts may share them.
     scores: WeakKeyDictionary[ir.Model, Assessment] = field(default_factory=WeakKeyDictionary)
 
     def share(self, share: float) -> Context:
@@ -110,7 +110,7 @@ class Context:
     def calibrator(
         self, model: ir.Model, reference: ir.Model | None, effort: float = 1.0
     ) -> LayerwiseCalibrator | None:
-        """Over the samples of :meth:`calibration_samples`, if there are any."""
+        """A calibrator over :meth:`calibration_samples`, or None without data."""
         self.job.keep_time()
         samples = self.calibration_samples(effort)
         return (
@@ -143,7 +143,7 @@ class Context:
         return found
 
     def score(self, model: ir.Model) -> Assessment:
-        """Of a working model, on the samples kept for steering.
+        """The scores of a working model on the validation split.
 
         Each model is measured once, so it must not be changed afterwards.
         """

@@ -46,16 +46,16 @@ _WORK_PER_ELEMENT = 20  # Moving an activation costs about as much as this many 
 class Job:
     original: ir.Model
     settings: Settings
-    progress: Track  #: The caller's own.
-    track: Track  #: The same, which may also end a loop at a time limit.
+    progress: Track  #: The caller's progress callback.
+    track: Track  #: That callback, which may also end a loop at a time limit.
     deadline: float  #: On the clock of ``time.monotonic``.
     feed: Feed  #: One sample, at which shapes and costs are taken.
     timed: list[Feed]  #: The samples over which latency is averaged.
-    multiplies: int  #: Of the original, for ``feed``.
+    multiplies: int  #: What the original takes for ``feed``.
     work: float  #: About the multiplies of one sample.
     task: Task
     calibration: Samples | None  #: Real samples to fit on.
-    validation: Gate  #: Steers searches. While it does, its samples are never fitted on.
+    validation: Gate  #: Measures the candidates of searches. Its samples are not fitted on.
     test: Gate  #: Decides on the result. Nothing else sees its samples.
     #: Names the classes that the samples are too few to vouch for, if there are any.
     unseen: Callable[[], str | None]
@@ -92,9 +92,9 @@ class Job:
         return replace(self, track=track, validation=replace(self.validation, track=track))
 
     def fitting_on_all(self) -> Job:
-        """The job for a run in which nothing steers.
+        """The job for a run that neither searches nor trains, and so may fit on validation samples.
 
-        Training does: a refit learns few samples by heart, and on those it would seem to do harm.
+        Training needs them held out: a refit overfits, so training would seem to harm its result.
         """
         if self.calibration is None:
             return self
@@ -111,7 +111,7 @@ class Job:
         )
 
     def untrimmed(self) -> Job:
-        """The job for a model that does see padding."""
+        """The job with padding left in its samples, for a model whose outputs depend on that."""
         validation = self.validation.on(replace(self.validation.samples, tokens=()))
         return replace(
             self,

@@ -12,7 +12,7 @@ from onnxshrink.utils.arrays import Array
 
 #: The chance that a search's result is over budget, summed over all its looks at the test split.
 RISK = 0.05
-_FIRST_LOOK = 0.75  # Its share of the risk. Look k gets 1 / (k (k + 1)) of the rest.
+_FIRST_LOOK = 0.75  # The first look's share of the risk. Look k gets 1 / (k (k + 1)) of the rest.
 _PRIOR = 3  # Imagined samples that are off by the mean, which only a handful of real ones feel.
 
 
@@ -28,7 +28,7 @@ def risk_of_look(look: int) -> float:
 
 
 def interval(losses: Array, weights: Array | None = None, risk: float = RISK) -> Interval:
-    """For ``sum(losses) / sum(weights)`` over independent samples. Weights are 1 by default.
+    """Estimate ``sum(losses) / sum(weights)`` of independent samples. Weights default to 1.
 
     Losses are skewed: a few samples hold most of them, and a draw that lacks those shows both too
     low a mean and too small a spread. Student's bound is therefore taken with one more sample like

@@ -65,7 +65,7 @@ def resolve(request: MetricRequest) -> Asked:
 
 
 def _third_party() -> Iterator[type[Metric]]:
-    """Those that load. A broken one is an error only where it is asked for."""
+    """The metrics that load. A broken one is an error only where it is asked for."""
     for name in sorted(entry_points(group=GROUP).names):
         try:
             kind = resolve(name)

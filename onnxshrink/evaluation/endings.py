@@ -26,7 +26,7 @@ _ENDS = (*_LAYERS, "Shape", "Size")
 
 class Ending(NamedTuple):
     kind: str = ""
-    axis: int = -1  #: Of the classes.
+    axis: int = -1  #: The axis of the classes.
 
     @property
     def picks_rows(self) -> bool:
@@ -74,7 +74,7 @@ def _follows_layers(values: Iterable[ir.Value]) -> bool:
 
 
 def _nodes_behind(output: ir.Value) -> Iterator[ir.Node]:
-    """Depth first and operand by operand, back to the last layers."""
+    """The nodes from a value back to the last layers, depth first and operand by operand."""
     stack, seen = [output], set[ir.Node]()
     while stack:
         node = stack.pop().producer()

@@ -37,7 +37,7 @@ class Change(NamedTuple):
     """A sample whose answer is not the original's."""
 
     sample: int
-    size: float  #: Orders the changes.
+    size: float  #: How large the change is, by which changes are sorted.
     before: str
     after: str
 
@@ -56,7 +56,7 @@ class Evidence:
     guard: Scale | None = None
     part: str = ""  #: The class or column. Of several on one scale, the worst is reported.
     bounded: bool = True  #: False for a check that goes by its estimate even after a search.
-    to_drop: Callable[[float], float] | None = None  #: From the mean loss, if not by the power.
+    to_drop: Callable[[float], float] | None = None  #: Turns the mean loss into a drop.
     estimated: bool = False  #: Whether the losses are inferred, for want of labels.
     before: float | None = None  #: The original's own score, where there is one.
     after: float | None = None
@@ -118,13 +118,13 @@ class Score:
 
 
 def summed(evidence: Evidence, values: Array) -> Array:
-    """By sample."""
+    """The values summed by sample."""
     found: Array = np.bincount(evidence.samples, values.astype(np.float64))
     return found
 
 
 def score_of(evidence: Evidence, output: str, metric: str, scale: Scale, risk: float) -> Score:
-    """``risk`` is the chance that the real drop is above the bound."""
+    """The score of some evidence. ``risk`` is the chance that the real drop is above its bound."""
     losses, pessimistic = evidence.losses, evidence.pessimistic
     weights = summed(evidence, evidence.each_weight())
     plain = interval(summed(evidence, losses), weights, risk)
@@ -152,9 +152,9 @@ class Assessment:
         return max(self.scores, key=lambda score: score.share(bounded))
 
     def share(self, bounded: bool = True) -> float:
-        """Of the budget, by the upper bounds or by the estimates."""
+        """The share of the budget that is used, by the upper bounds or by the estimates."""
         return max((score.share(bounded) for score in self.scores), default=0.0)
 
     def passes(self, bounded: bool) -> bool:
-        """The verdict."""
+        """Whether every check is within its limit."""
         return self.share(bounded) <= 1

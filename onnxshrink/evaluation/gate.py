@@ -71,7 +71,7 @@ class Gate:
         return Assessment([x for each in references for x in self._judge(each, run, label, risk)])
 
     def estimated_error(self, model: ir.Model) -> float:
-        """For a gate of probes: see :func:`estimated_error`."""
+        """A model's :func:`estimated_error`, on a gate whose metrics are the task's probes."""
         return estimated_error(self.measure(model, "").scores)
 
     def state_gain(self) -> float:
@@ -163,7 +163,9 @@ class Gate:
             if condition.slack != 1:
                 scale = scale._replace(limit=round(scale.drop(condition.slack), 12))
                 score = replace(score, derived=True)
-            if score.derived or self.samples.synthetic:  # They are no draw from those in service.
+            if (
+                score.derived or self.samples.synthetic
+            ):  # A bound needs samples drawn from real use.
                 score = replace(score, bound=score.drop, floor=score.drop)
             scores[place] = replace(score, scale=scale, condition=condition.name)
         return scores
@@ -226,7 +228,7 @@ def _broken(metric: Metric, why: str) -> Score:
 
 
 def _check_judgeable(pairs: Iterable[Pair]) -> None:
-    """Against outputs that are empty or NaN, any result would pass."""
+    """Refuse an original whose outputs are empty or NaN, since any result would pass."""
     entries = missing = 0
     for pair in pairs:
         for output in map(as_array, pair.expected.values()):

@@ -25,14 +25,14 @@ from onnxshrink.utils.arrays import Array
 
 RIVALS = 8
 _LARGEST = 1e4  # Margins are cut here, so that a masked class is no infinity.
-_NODES = 12  # Of the integral over margins.
+_NODES = 12  # Points at which the integral over margins is evaluated.
 #: Scores of an unknown temperature are scaled up until their median margin is at least this.
 _LEAST_MEDIAN = 1.5
 #: The factor on the logits in the pessimistic figure, by the model's mean confidence. An unsure
 #: model may be modest. One that is sure of every sample has learnt them by heart, and is
 #: overconfident on the harder ones.
 _CONFIDENCE, _FACTOR = (0.9, 0.98, 0.995), (2.0, 1.0, 0.5)
-_MOST_GROWTH = 10.0  # Of an error, from its own margin to the margin 0.
+_MOST_GROWTH = 10.0  # The most that an error grows from its own margin to the margin 0.
 #: The share of decisions whose margin, in the pessimistic figure, is uniform from 0 to their own.
 _HARDER = 0.15
 _LEAST_FOR_A_TREND = 8
@@ -45,13 +45,13 @@ class Margins(NamedTuple):
     """By how much the original's answer leads its closest rivals: ``(decisions, rivals)``."""
 
     before: Array
-    after: Array  #: In the result's logits.
+    after: Array  #: The same leads in the result's logits.
 
     def take(self, rows: Array) -> Margins:
         return Margins(self.before[rows], self.after[rows])
 
     def rescaled(self) -> Margins:
-        """Without the factor by which all margins shrink or grow, which changes no answer."""
+        """The margins without the factor that is common to all, which changes no answer."""
         old, new = self.before[:, 0], self.after[:, 0]
         real = old < _LARGEST
         slope = np.clip(old[real] @ new[real] / (old[real] @ old[real] + 1e-30), 0.25, 4)
@@ -61,7 +61,7 @@ class Margins(NamedTuple):
 
 
 class Risks(NamedTuple):
-    """For each decision, as shares of one decision."""
+    """What each decision loses, as a share of one decision."""
 
     expected: Array  #: The accuracy that is lost.
     pessimistic: Array
@@ -69,7 +69,7 @@ class Risks(NamedTuple):
 
 
 def margins(old: Array, new: Array) -> Margins:
-    """From both models' ``(decisions, classes)`` logits. The closest rival comes first."""
+    """The margins in both models' ``(decisions, classes)`` logits, closest rival first."""
     answer = old.argmax(axis=1)[:, None]
     before, after = (np.take_along_axis(z, answer, axis=1) - z for z in (old, new))
     closeness = np.minimum(before, after)
@@ -101,7 +101,7 @@ def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> R
     harder, errors = np.broadcast_to(harder, margin.shape), found.after - before
 
     def kernel(edges: Array, own: Array) -> Array:
-        """Margins cannot be negative, so it is reflected at zero."""
+        """A kernel density's distribution, reflected at zero since no margin is negative."""
         return np.asarray(sum(special.ndtr((edges + side * own) / bandwidth) for side in (1, -1)))
 
     def uniform(edges: Array, own: Array) -> Array:

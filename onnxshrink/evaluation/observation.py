@@ -76,7 +76,7 @@ class Observation:
         }
 
     def pairs(self) -> Iterator[Pair]:
-        """The original against itself."""
+        """Pairs in which the original stands for both models."""
         return numbered(zip(self.batches, self.runs, self.runs, strict=True))
 
     @property
@@ -89,7 +89,7 @@ class Observation:
         return isinstance(names, list) and any(re.search(f"({head})$", str(x)) for x in names)
 
     def class_names(self, count: int) -> tuple[str, ...]:
-        """Those of the config, if it has as many as an output."""
+        """The config's class names, if it has as many as an output has classes."""
         names = self.config.get("id2label")
         if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
             return ()

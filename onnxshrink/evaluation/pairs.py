@@ -22,7 +22,7 @@ class Broken(Exception):
 class Pair:
     batch: Batch
     expected: dict[str, Any]  #: The original's outputs, by name.
-    actual: dict[str, Any]  #: The result's.
+    actual: dict[str, Any]  #: The result's outputs.
     first: int = 0  #: The number of the batch's first sample, among all that are judged.
 
     def arrays(self, name: str) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Sharing the samples out: to calibrate on, to steer searches by, and to test the result on."""
+"""Sharing the samples out: the calibration, validation and test splits."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def in_batches(samples: Samples, work: float) -> Samples:
 
 
 def _distinct(samples: Samples, work: float) -> Samples:
-    """Without repeats among the first, which are all that is held out or fitted on.
+    """The samples without repeats among the first, which are all that is held out or fitted on.
 
     A held-out copy of a calibration sample would vouch for a result that has learnt it by heart.
     """

@@ -33,7 +33,7 @@ class Link(NamedTuple):
 def find_links(
     inputs: list[Input], samples: Samples, run: Callable[[Feed], dict[str, Any]]
 ) -> tuple[Link, ...]:
-    """``run`` runs the original."""
+    """The outputs that are fed back as inputs. ``run`` runs the original."""
     feed = samples.first.feed
     outputs = {name: a for name, a in run(feed).items() if isinstance(a, np.ndarray)}
     open_ = [

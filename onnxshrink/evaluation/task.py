@@ -51,7 +51,7 @@ _NO_DATA = "no data: checked on synthetic inputs only"
 class Task:
     #: The first is the lead, in whose unit ``--max-drop`` is given.
     metrics: tuple[Metric, ...]
-    probes: tuple[Metric, ...]  #: Their smooth stand-ins, which rank layers by sensitivity.
+    probes: tuple[Metric, ...]  #: Smooth stand-ins for the metrics, which rank layers.
     decisions: tuple[str, ...] = ()  #: The outputs whose scores are read from inside the graph.
     links: tuple[Link, ...] = ()  #: The outputs that are fed back.
     free: tuple[Axes, ...] = ()  #: The axes whose size may vary.
@@ -64,7 +64,7 @@ class Task:
 
     @property
     def scale(self) -> Scale:
-        """That of the lead metric, with the user's limit."""
+        """The lead metric's scale, with the user's limit."""
         return self.limited(self.lead.scale)
 
     def limited(self, scale: Scale) -> Scale:
@@ -75,7 +75,7 @@ class Task:
         return isinstance(self.lead, Perplexity) or any(x.grows is not None for x in self.links)
 
     def for_probes(self, state_gain: float = 1.0) -> Task:
-        """Judges single steps at the samples' size. An error of the state counts as it grows."""
+        """The task for probes: single steps, with errors of the state weighted by their growth."""
         states = {link.output for link in self.links}
         probes = tuple(
             replace(x, slack=1 / state_gain) if isinstance(x, Error) and x.output in states else x
@@ -84,7 +84,7 @@ class Task:
         return Task(probes, probes, self.decisions)
 
     def with_plain_probes(self) -> Task:
-        """With the probes of releases up to 0.3.0, by which their checkpoints got their shapes."""
+        """The task with the probes by which releases up to 0.3.0 shaped their checkpoints."""
         plain = dict.fromkeys(x.output for x in self.metrics if not isinstance(x, Changes))
         names = self.lead.outputs if isinstance(self.lead, Custom) else plain
         probes = tuple(Error(name, pooled=True) for name in names if name not in self._scores)
@@ -95,7 +95,7 @@ class Task:
         return {scores_name(x, part) for x in self.decisions for part in ("scores", "candidates")}
 
     def for_derived_inputs(self) -> list[Metric]:
-        """Those inputs are no real text, on which perplexity could be counted."""
+        """The metrics for derived inputs, which are no real text and so have no perplexity."""
         return [x.as_divergence() if isinstance(x, Perplexity) else x for x in self.metrics]
 
     def for_rollouts(self) -> list[Metric]:
@@ -114,7 +114,7 @@ def find_task(
     config: Mapping[str, Any],
     work: float,
 ) -> Task:
-    """The model takes about ``work`` multiplies for a sample."""
+    """Work out the task of a model that takes about ``work`` multiplies for a sample."""
     if samples.synthetic and asked not in (None, Error):
         raise UsageError("That metric needs real samples. Give data, or use the metric error.")
     inputs = inputs_of(model)

@@ -17,7 +17,7 @@ from onnxshrink.pipeline.manager import Run
 from onnxshrink.runtime.attribution import layer_times
 from onnxshrink.utils.progress import is_past
 
-_MUCH = 0.1  # Of the original's bytes or time.
+_MUCH = 0.1  # A larger share of the original's bytes or time that is left gets a note.
 _LEAST_SECONDS = 5e-4  # In a quicker model, the profiler's own time would hide the layers'.
 _REASONS, _PLACES = 3, 3
 _STORED_ONLY = ("weight-only", "float16")
@@ -38,11 +38,11 @@ def leftovers(job: Job, run: Run, size: int, seconds: float) -> Iterator[str]:
     book = NodeCosts(run.model)
 
     def why(node: ir.Node, for_time: bool) -> str | None:
-        """None for a node that a pass has made smaller or, ``for_time``, faster."""
+        """Why a node is as it was; None if a pass has made it smaller or, ``for_time``, faster."""
         if not (layers := layers_of(node)):
             return _NO_WEIGHTS
         if not (done := said.get(layers[0].name)):
-            return reasons.get(layers[0].name)  # A layer without one is new.
+            return reasons.get(layers[0].name)  # A layer without a reason was made by a pass.
         stored_only = (
             for_time and done[0].startswith(_STORED_ONLY) and not fake_quant.kernel_of(layers[0])
         )
@@ -71,7 +71,7 @@ def leftovers(job: Job, run: Run, size: int, seconds: float) -> Iterator[str]:
 
 
 def _note(what: str, shares: Mapping[tuple[str, str], float]) -> Iterator[str]:
-    """``shares`` are by reason and place."""
+    """A note on what is left, from the ``shares`` of the whole by reason and place."""
     if (total := sum(shares.values())) <= _MUCH:
         return
     places: defaultdict[str, dict[str, float]] = defaultdict(dict)

@@ -38,7 +38,7 @@ class Run:
     lowered: ir.Model
     multiplies: int
     records: list[PassRecord] = field(default_factory=list)
-    steps: list[Pass] = field(default_factory=list)  #: They give this model without a search.
+    steps: list[Pass] = field(default_factory=list)  #: The passes that repeat it without a search.
     #: Ever gentler results of the last pass. Each is made when it is asked for, and only once.
     fallbacks: Iterator[Run] = field(default_factory=lambda: iter(()))
     as_given: bool = False  #: Whether the model is the original.
@@ -50,10 +50,10 @@ class Run:
 
 
 def apply(run: Run, step: Pass, context: Context, last: bool = True) -> Run:
-    """One pass. If its time runs out, its quick stand-in takes its place."""
+    """Run one pass. If its time runs out, its quick stand-in takes its place."""
     logger.info("Running %s", step.spec())
     job, start, hurried = context.job, time.perf_counter(), False
-    # Cleaning is part of loading, and the others end early enough by themselves.
+    # Cleaning counts as loading. Training and auto keep the time limit by themselves.
     if step.stage in (Stage.LOSSLESS, Stage.RECOVERY) or step.searches:
         outcome = step.run(run.model.clone(), context)
     else:
@@ -73,7 +73,7 @@ def apply(run: Run, step: Pass, context: Context, last: bool = True) -> Run:
 
 
 def apply_stand_in(run: Run, step: Pass, level: int, job: Job) -> Run:
-    """One of the pass's stand-ins in its place or, past the last of them, nothing."""
+    """Run the pass's stand-in of this level. Past the last of them, the model stays as it is."""
     start = time.perf_counter()
     note = (_LATE if is_past(job.deadline) else _REFUSED).format(step.name)
     outcome = _stand_in(run, step, level, job.until(job.deadline), note)
@@ -81,7 +81,7 @@ def apply_stand_in(run: Run, step: Pass, level: int, job: Job) -> Run:
 
 
 def ahead_of(deadline: float, share: float) -> float:
-    """The time at which this share of what is now left still is."""
+    """The moment at which only this share of the time until the deadline is left."""
     return deadline - share * max(deadline - time.monotonic(), 0)
 
 

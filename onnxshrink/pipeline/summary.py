@@ -17,7 +17,7 @@ from onnxshrink.report.record import ChangedSample, Check, Figures, PassRecord, 
 from onnxshrink.runtime import session
 from onnxshrink.runtime.environment import environment
 
-_LISTED, _LARGEST = 200, 10  # Of the samples with another answer, and of those with other values.
+_LISTED, _LARGEST = 200, 10  # Most samples to list: with another answer, and with other values.
 _PICTURED = 24
 
 
@@ -42,7 +42,7 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
 
 
 def _in_units(record: PassRecord, headline: Score) -> PassRecord:
-    """A search measures its models in shares of the budget."""
+    """The record with its frontier in the metric's unit, in place of shares of the budget."""
     points = [replace(point, drop=headline.scale.drop(point.drop)) for point in record.frontier]
     return replace(record, frontier=points)
 

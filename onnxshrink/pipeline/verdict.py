@@ -53,8 +53,8 @@ class Verdict:
     run: Run
     assessment: Assessment
     bounded: bool  #: Whether it goes by the upper bounds, as after a search, or by the estimates.
-    looks: int  #: At the test split, this one included.
-    latency: tuple[float, float] = (0.0, 0.0)  #: Seconds, of the original and of the result.
+    looks: int  #: How often the test split has been used, this time included.
+    latency: tuple[float, float] = (0.0, 0.0)  #: The original's and the result's, in seconds.
     notes: tuple[str, ...] = ()
 
     @property
@@ -114,7 +114,7 @@ class _Try:
     skipped: Container[int] = ()  #: The places of the passes that are left out.
 
 
-#: The state after all passes, and that before the first which the budget steered.
+#: The run after all passes, and the run from which a redo with a smaller budget would start.
 _Made: TypeAlias = tuple[Run, Run | None]
 
 
@@ -133,14 +133,14 @@ class _Candidates:
         self._lossy = [
             at for at, x in enumerate(passes) if x.stage in (Stage.STRUCTURE, Stage.GRID)
         ]
-        #: Those that let the budget decide how far they go. A target is a stated amount.
+        #: The places of the passes that let the budget decide how far they go.
         self.adapts = [at for at in self._budgeted if passes[at].adapts()]
         # A search that builds on a stated amount is judged as that amount is.
         leads = bool(self.adapts) and self.adapts[0] == self._lossy[0] and not recovery
         self._bounded = leads and not job.settings.targeted
 
     def first_within_budget(self, candidates: Iterator[tuple[Run, bool]]) -> Verdict:
-        """Or else the last. Each candidate says whether it is held to the upper bounds."""
+        """The first candidate to pass, or else the last. Each says whether upper bounds count."""
         job, notes = self._job, list[str]()
         for run, bounded in candidates:
             risk, self._looks = risk_of_look(self._looks), self._looks + 1
@@ -161,7 +161,7 @@ class _Candidates:
         return replace(verdict, latency=agreed(timed))
 
     def candidates(self, keep_kernels: bool) -> Iterator[tuple[Run, bool]]:
-        """From the boldest to the gentlest. Each is made when the one before has been refused."""
+        """The candidates from boldest to gentlest. Each is made once the one before is refused."""
         job, passes = self._job, self._passes
         thinning = [at for at in self.adapts if passes[at].stage is Stage.STRUCTURE]
         # No use of the budget gains as much as integers do, so what they need is found first.
@@ -195,12 +195,15 @@ class _Candidates:
     def _ever_gentler(
         self, attempt: _Try, first: _Made | None = None, plain: _Made | None = None
     ) -> Iterator[Run]:
-        """``first`` is the first result, if that is at hand. ``plain`` is the unthinned one."""
+        """The attempt's result, its fallbacks, and then the same with ever less of the budget.
+
+        ``first`` is the first result, if that is at hand. ``plain`` is the unthinned one.
+        """
         start = self._cleaned
         for cut in (*_CUTS[: -1 if plain else None], None):
             began = time.monotonic()
             run, restart = first or self._through(start, attempt, plain)
-            if self._passes[-1].searches:  # Once and for all: Ctrl-C only ends that.
+            if self._passes[-1].searches:  # The search is over, so one Ctrl-C must lose nothing.
                 self._ending.enter_context(first_interrupt_ignored())
             first, seconds = None, time.monotonic() - began
             gentler: Run | None = run
@@ -213,7 +216,7 @@ class _Candidates:
                 or is_past(attempt.job.deadline - _REDO_TIME * seconds)
             ):
                 return
-            if (used := self._used(run)) > 1:  # The searches saw this coming, and did their best.
+            if (used := self._used(run)) > 1:  # The searches found nothing within the budget.
                 return
             spare = max(min(attempt.aim, used) - attempt.need, 0)
             start, attempt = restart, replace(attempt, aim=attempt.need + cut * spare)
@@ -250,7 +253,7 @@ class _Candidates:
         return run, restart
 
     def _last_resorts(self) -> Iterator[tuple[Run, bool]]:
-        """With no search left in it, the last is judged as the stated amounts in it are."""
+        """Stand-ins in place of the searches. The last has only stated amounts, and no bound."""
         levels = max(len(self._passes[at].stand_ins()) for at in self.adapts)
         for level in range(1, max(levels, 1) + 1):
             if level < levels and is_past(self._job.deadline):

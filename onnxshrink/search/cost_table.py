@@ -22,8 +22,8 @@ _CALL = 4e-6  # Seconds that any run takes from Python.
 class CostTable:
     products: dict[str, float]  #: By layer: what shrinks with its weights.
     outputs: dict[str, float]  #: By layer: what shrinks with its outputs alone.
-    element: float  #: Of an activation between layers, conversions included.
-    node: float  #: Of one more layer, however small.
+    element: float  #: For one element of an activation between layers, conversions included.
+    node: float  #: For one more layer, however small.
     total: float
 
     def layer(self, name: str) -> float:
@@ -31,7 +31,7 @@ class CostTable:
 
 
 def in_bytes(model: ir.Model, bits: Mapping[str, float], file_bytes: int) -> CostTable:
-    """For a working model with these widths by layer, whose file is of this size."""
+    """The costs in bytes of a working model, from its bits by layer and its file's size."""
     products, outputs = {}, {}
     for readers in by_weight(find_layers(model)):
         layer = readers[0]

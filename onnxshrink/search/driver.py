@@ -22,9 +22,9 @@ CUT_SHORT = "The time limit cut the search short. More time may gain more."
 _ATTEMPTS, _ATTEMPTS_ONCE_FOUND = 9, 5
 #: A search ends at a plan that uses the first share of the budget; a fine one, up to the second.
 _CLOSE_ENOUGH, _CLOSEST = 0.75, 0.9
-_LITTLE = 0.25  # Of the budget.
+_LITTLE = 0.25  # A plan that uses less of the budget than this is no place to stop.
 _HOPELESS = 3.0  # A plan that is predicted to use this many budgets is not built.
-_FALLBACK_SHARES = (0.5, 0.15)  # Of the estimated error of the plan that was refused.
+_FALLBACK_SHARES = (0.5, 0.15)  # Fallbacks have these shares of a refused plan's estimated error.
 _TARGET_AIM = 0.985  # Each correction goes a little past a target, so that it is not missed again.
 _TARGET_NEAR = 0.1  # A plan may be this share under its target.
 
@@ -58,7 +58,7 @@ class Found:
 
     outcome: Outcome | None = None  #: None if no move is within the budget.
     error: float = 0.0  #: The estimated error of its plan.
-    error_in_budget: float = 0.0  #: That which would fill the budget, by the last measurement.
+    error_in_budget: float = 0.0  #: The estimated error that would use the whole budget.
 
 
 class SearchedPass(Pass):

@@ -63,7 +63,7 @@ class TrialHistory:
         return self._leaders[-1]
 
     def enter(self, outcome: Outcome, drop: float, allowed: bool) -> Trial:
-        """Measure a model. ``allowed`` says whether its drop is."""
+        """Time a model and record it. ``allowed`` says whether its drop is within the budget."""
         trial = self._measure(outcome, drop)
         self._points.append((trial.point, weakref.ref(outcome)))
         logger.info("Measured %s", trial.point)
@@ -79,7 +79,7 @@ class TrialHistory:
         stored = lower(outcome.model, job.backend)
         restore_interface(stored, job.original)
         timed = lower(outcome.model, job.backend, packed=False)
-        # Beside the best so far, so that a change in the machine's load does not decide.
+        # It is timed beside the best so far, so that a change of the machine's load cancels out.
         old, new = timing.latencies(
             [best.timed, timed], job.timed, job.settings.threads, self._turn
         )
@@ -93,7 +93,7 @@ class TrialHistory:
         return trial
 
     def slower(self, trial: Trial) -> bool:
-        """Than the input, beyond the noise of timing."""
+        """Whether the trial is slower than the input, beyond the noise of timing."""
         return timing.is_slower(self.input.seconds, trial.seconds)
 
     def shortfall(self, trial: Trial) -> float:
@@ -119,15 +119,15 @@ class TrialHistory:
     def outcome(
         self, notes: list[str], fallbacks: Sequence[Fallback], spares: Sequence[Fallback]
     ) -> Outcome:
-        """The best model, and the line of those that follow if the gate refuses it.
+        """The best model, with the fallbacks that follow if the gate refuses it.
 
-        That is: earlier leaders, each with its own fallbacks, and with ``retreats`` ahead of those
-        that are only quantized; then ``spares``; and last the input.
+        Their order is: the thinned models that were best before, ``fallbacks``, the models that
+        are only quantized, ``spares``, and the input. Each model is followed by its own fallbacks.
         """
 
         def reported(outcome: Outcome) -> Outcome:
             frontier = [replace(p, chosen=source() is outcome) for p, source in self._points]
-            said = [*outcome.notes, *notes, *[_AS_GIVEN] * outcome.finished]
+            said = [*outcome.notes, *notes, *([_AS_GIVEN] if outcome.finished else [])]
             return replace(outcome, notes=said, frontier=frontier, fallbacks=())
 
         def in_time(each: Outcome | Fallback) -> Outcome | None:

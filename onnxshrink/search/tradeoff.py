@@ -27,7 +27,7 @@ class Move(Generic[T]):
 
 
 def _steps(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
-    """Walk a layer's choices, starting with the first, along their lower convex hull."""
+    """The steps along the lower convex hull of a layer's moves, with error per unit saved."""
     current = choices[0]
     while cheaper := [choice for choice in choices if choice.cost < current.cost]:
         prices = [max(c.error - current.error, 0) / (current.cost - c.cost) for c in cheaper]
@@ -58,23 +58,23 @@ class TradeoffCurve(Generic[T]):
         return self._start | dict(self._moves[:point])
 
     def error(self, plan: Plan[T]) -> float:
-        """Of any plan for the ladder's layers. A setting that it does not offer counts as none."""
+        """The estimated error of any plan. A setting that is not among the moves adds none."""
         return sum(
             next((c.error - offered[0].error for c in offered if c.setting == plan[name]), 0.0)
             for name, offered in self._choices.items()
         )
 
     def without(self, point: int) -> TradeoffCurve[T]:
-        """The ladder on which the layer that moves at this rung stays as it was before."""
+        """The curve without the move that leads to this point, and its layer's bolder ones."""
         name = self._moves[point - 1][0]
         offered, setting = self._choices[name], self.plan(point - 1)[name]
         least = next(choice.cost for choice in offered if choice.setting == setting)
         return TradeoffCurve({**self._choices, name: [x for x in offered if x.cost >= least]})
 
     def point_within_cost(self, cost: float) -> int | None:
-        """The gentlest rung that costs no more than this."""
+        """The gentlest point that costs no more than this."""
         return next((point for point, found in enumerate(self.costs) if found <= cost), None)
 
     def point_within_error(self, error: float) -> int:
-        """The boldest rung that does no more damage than this."""
+        """The boldest point whose estimated error is no more than this."""
         return bisect.bisect_right(self.errors, error) - 1

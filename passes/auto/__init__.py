@@ -29,10 +29,10 @@ _UNGATED_AIM = 0.9  # The share of the default budget that the search aims at wi
 class Auto(Pass):
     """Find the fastest model within the quality budget or, with --goal size, the smallest.
 
-    Chooses widths, ranks, kernels and bits for each layer, by damage against time measured on
-    this machine. If torch is installed, it goes on in steps and distils between them. At the time
-    limit, and on Ctrl-C, it gives the best model so far. That is never slower or larger than the
-    input.
+    Chooses widths, ranks, kernels and bits for each layer, by estimated error against time
+    measured on this machine. If torch is installed, it goes on in steps and distils between them.
+    At the time limit, and on Ctrl-C, it gives the best model so far. That is never slower or
+    larger than the input.
     """
 
     name = "auto"
@@ -45,7 +45,7 @@ class Auto(Pass):
 
     @classmethod
     def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
-        """It takes what the others do, so it is not listed beside them."""
+        """``auto`` applies wherever another pass does, so ``inspect`` does not list it."""
         return {}
 
     def check_setup(self, settings: Settings) -> None:
@@ -78,12 +78,12 @@ class Auto(Pass):
                 reach_size(state, settings.target_size)
             elif settings.target_speedup is not None:
                 reach_speedup(state)
-            # A target that came at too high a price may yet be within reach from the other side.
+            # If reaching a target lost too much, a search within the budget may reach it too.
             if not settings.targeted or (aim is not None and history.best.point.drop > aim):
                 spend_budget(state)
         except (OutOfTime, KeyboardInterrupt) as end:
             notes.append(CUT_SHORT if isinstance(end, OutOfTime) else _INTERRUPTED)
-            state.fallbacks.clear()  # They would search on.
+            state.fallbacks.clear()  # Making them would take more searching.
         if job.calibration is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
         spares = [partial(unfitted, x, history.start, job.until(job.deadline)) for x in QUICK[1:]]

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
 _BOLDEST_STEP = 0.55  # One ahead of training leaves at least this share.
 _LEAST_ROOM = 0.15  # With less of the budget left, no further kind of move is tried.
-_SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Of the budget, for other moves than fewer bits.
+_SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Shares of the budget that thinning may get.
 #: The estimated error of the first step ahead of training, in budgets; on many samples and on few.
 _REACH, _REACH_ON_FEW, _LEAST_REACH = 2.0, 0.6, 0.2
 _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried again.

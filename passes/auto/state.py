@@ -27,7 +27,7 @@ from .thinning import SearchSpace
 
 _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
-_EFFORT, _EFFORT_ON_FEW = 0.4, 1.2  # Of the usual training, between two steps.
+_EFFORT, _EFFORT_ON_FEW = 0.4, 1.2  # Training between two steps, against a usual finetune.
 _GENTLE_BITS = 0.5  # The share of the budget within which a fallback for size chooses its bits.
 QUICK = Quant().stand_ins()
 
@@ -77,7 +77,7 @@ class State:
             raise OutOfTime
 
     def secure_a_result(self) -> None:
-        """Have something in hand where time may run out before the first careful result."""
+        """Quantize without calibration first, if time may run out before a calibrated result."""
         samples = self.context.calibration_samples()
         work = self.context.job.work * len(samples) * samples.fill() if samples else 0
         if work / _SLOW_MACHINE > self._clock.left() / 2:

@@ -1,4 +1,4 @@
-"""The goal from the other side: reach a size or a speed, and lose as little as possible."""
+"""Reaching a target size or speed, with as little loss as possible."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def reach_size(state: State, size: int) -> None:
 
 
 def _rate(error: float, drop: float, before: float = 0.0) -> float:
-    """The loss for each unit of damage."""
+    """The share of the budget that each unit of estimated error uses."""
     return min(max(drop - before, 1e-9), 1e9) / max(error, 1e-12)
 
 

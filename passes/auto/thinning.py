@@ -1,8 +1,8 @@
-"""Widths and ranks on one ladder.
+"""Widths and ranks on one trade-off curve.
 
-One walk gives both the order in which channels go and each layer's spectrum. What one choice saves
-depends on the others, since a layer's cost is a product of its sides. So the allocator is asked
-for a small step at a time, and the choices are priced again after each.
+One calibration run gives both the order in which channels go and each layer's spectrum. What a move
+saves depends on the others, since a layer's cost is the product of its inputs and outputs. So the
+curve is built a small step at a time, and the moves' costs are worked out again after each.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ ALL = "all"
 _WIDTH, _RANK = "width ", "rank "
 _STEP, _MOST_STEPS = 0.03, 150  # A step saves this share of the cost.
 _MOST_OPTIONS = 32
-_RUIN = 1.0  # Damage: errors as large as the outputs.
-_LEAST_SHARE = 0.003  # Of the cost. A cheaper layer is not worth a split.
+_RUIN = 1.0  # The curve ends where the estimated error is as large as the outputs.
+_LEAST_SHARE = 0.003  # A layer with a smaller share of the cost is not worth a split.
 
 
 class SearchSpace:
@@ -145,7 +145,7 @@ class SearchSpace:
 
 
 def _few(options: list[int]) -> list[int]:
-    """Evenly in proportion, where there are many. The first and the last two stay."""
+    """Thin out a long list in geometric steps. The first option and the last two stay."""
     if len(options) <= _MOST_OPTIONS:
         return options
     places = len(options) - np.geomspace(len(options), 1, _MOST_OPTIONS).round().astype(int)

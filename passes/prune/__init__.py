@@ -53,7 +53,7 @@ class Prune(SearchedPass):
         "incoming weights, outgoing weights or both (the default without).",
     )
     scope: Literal["model", "layer"] = Field(
-        "model", description="Share the amount out by damage per time saved, or evenly."
+        "model", description="Share the amount out by error per time saved, or evenly."
     )
     refit: bool | None = Field(
         None, description="Refit the remaining weights on data. By default only for score=error."

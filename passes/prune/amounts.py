@@ -14,7 +14,7 @@ from onnxshrink.utils.errors import UsageError
 from .analysis import PruningAnalysis
 from .scores import Rankings
 
-#: The one name in the plans of an even ladder.
+#: The only key in the plans of :func:`even_curve`.
 ALL = "all"
 _EVEN_STEPS = 50
 _ELEMENT = 8  # Writing and reading an element of an activation, in multiplies.
@@ -42,7 +42,7 @@ def even(analysis: PruningAnalysis, keep: float, align: int) -> Plan[int]:
 
 
 def even_curve(analysis: PruningAnalysis, rankings: Rankings, align: int) -> TradeoffCurve[float]:
-    """A ladder over the one share that all groups keep."""
+    """The curve on which all groups keep the same share of their units."""
     choices = []
     for step in range(_EVEN_STEPS, 0, -1):
         plan = even(analysis, keep := step / _EVEN_STEPS, align)
@@ -64,7 +64,8 @@ def options(analysis: PruningAnalysis, align: int, branches: bool) -> dict[str, 
     """For each group, the numbers of units that it may keep. 0 takes its branch away."""
     ends = analysis.branch_ends() if branches else {}
     return {
-        group.name: _counts(group, align) + [0] * (group.name in ends) for group in analysis.groups
+        group.name: _counts(group, align) + ([0] if group.name in ends else [])
+        for group in analysis.groups
     }
 
 

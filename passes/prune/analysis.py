@@ -21,9 +21,9 @@ from ..gridding import ON_A_GRID
 class PruningAnalysis:
     model: ir.Model
     shapes: Shapes
-    layers: list[Layer]  #: Those that may be changed.
+    layers: list[Layer]  #: The layers that may be changed.
     channels: Channels
-    groups: list[Group]  #: Those that may shrink.
+    groups: list[Group]  #: The groups that may shrink.
     barred: dict[str, str]  #: Layers that may not be changed, with the reason.
 
     @classmethod

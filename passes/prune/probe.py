@@ -1,4 +1,4 @@
-"""Turning errors inside the model into damage at its outputs, by pruning one group at a time.
+"""Turning errors inside the model into estimated errors at its outputs, one group at a time.
 
 Noise would be a poor stand-in here. What pruning takes away is alike from token to token and from
 pixel to pixel, so it does not average out as noise does.
@@ -26,7 +26,7 @@ from .analysis import PruningAnalysis
 from .scores import Fit, Ranking, Rankings
 
 _KEEPS = (0.4, 0.1, 0.0)  # The shares of a group that its probes leave.
-_TELLING = 0.01**2  # The damage at which a probe is deep enough.
+_TELLING = 0.01**2  # A probe that causes this estimated error has cut deep enough.
 
 
 def calibrate(
@@ -45,20 +45,22 @@ def calibrate(
     for index, (group, ranking) in enumerate(ranked):
         factors = np.full(group.size, factor)
         decides = any(tap.layer.node in deciding for tap in group.readers)
-        risky += [group.name] * decides
+        if decides:
+            risky.append(group.name)
         if index % stride == 0 and not (decides and broke):
             factors, error = _factors(analysis.model, gate, group, ranking)
             broke |= decides and error == WORST
         factor = factor if decides and broke else factors[-1]
         rankings[group.name] = replace(ranking, errors=factors * ranking.errors, fits={})
-    for name in risky * broke:  # A probe that leaves an output's length alone has been lucky.
+    # If one probe changed an output's length, those that left it alone have only been lucky.
+    for name in risky if broke else ():
         errors = np.full(len(rankings[name].errors), UNTOUCHABLE)
         rankings[name] = replace(rankings[name], errors=errors)
     return rankings
 
 
 def _factors(model: ir.Model, gate: Gate, group: Group, ranking: Ranking) -> tuple[Array, float]:
-    """The damage per unit of error, for each turn of the ranking, and the last damage seen.
+    """For each unit in the ranking, output error per inner error; and the last probe's error.
 
     A cut that takes only dead or repeated units says nothing of the others, so it goes deeper.
     """

@@ -30,7 +30,7 @@ class Fit:
     """What data has shown of one reader of a group, for each of its Conv groups or directions."""
 
     problems: list[Reader]  #: In units of the variance of the layer's output.
-    scale: float  #: By which their weights exceed the layer's.
+    scale: float  #: The factor by which the problems' weights exceed the layer's.
     mean_x: Array
     mean_y: Array
 
@@ -40,7 +40,7 @@ class Ranking:
     order: Array  #: The units, from the first to go to the last.
     errors: Array  #: The relative squared error that each adds in its turn.
     fits: dict[Tap, Fit] = field(default_factory=dict)
-    mean: Array | None = None  #: Of the output of the group's last reader.
+    mean: Array | None = None  #: The mean output of the group's last reader.
 
     def error(self, kept: int) -> float:
         return float(self.errors[: len(self.order) - kept].sum())
@@ -55,7 +55,7 @@ def rank(
     context: Context,
     calibrator: LayerwiseCalibrator | None = None,
 ) -> Iterator[tuple[Group, Ranking]]:
-    """Each group with its ranking, as soon as that is known. A walk may be shared."""
+    """Each group with its ranking, as soon as that is known. ``calibrator`` may be shared."""
     if score == "error":
         return _by_error(analysis, context, calibrator)
     return ((group, _by_magnitude(group, score)) for group in analysis.groups)
@@ -79,7 +79,7 @@ def _shares(sizes: Array) -> Array:
 def _by_error(
     analysis: PruningAnalysis, context: Context, calibrator: LayerwiseCalibrator | None
 ) -> Iterator[tuple[Group, Ranking]]:
-    """One walk. A group is ranked once its last reader has been seen."""
+    """Rank all groups in one calibration run, each once its last reader has been seen."""
     job, calibrator = context.job, calibrator or context.calibrator(analysis.model, None, EFFORT)
     assert calibrator is not None
     taps: defaultdict[str, list[tuple[Group, Tap]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""What each weight may get, found once for all plans: candidates, calibration, equalisation."""
+"""What each weight may get, found once for all plans: candidates, calibration, equalization."""
 
 from __future__ import annotations
 
@@ -178,10 +178,9 @@ class QuantAnalysis:
         self.stats(samples)
         for candidate in self.candidates:
             for layer in candidate.integer_readers if candidate.modes else ():
-                ends = [
-                    layer.input,
-                    *[fake_quant.clamped(layer.output)] * (layer.kind is Kind.CONV),
-                ]
+                ends = [layer.input]
+                if layer.kind is Kind.CONV:
+                    ends.append(fake_quant.clamped(layer.output))
                 if not all(self.usable(value) for value in ends):
                     candidate.bar("it sees masks or values that are not finite")
         if self.options.equalize and not self.partial:
@@ -231,22 +230,21 @@ class QuantAnalysis:
         )
 
     def offered(self, candidate: Candidate) -> list[LayerQuantConfig]:
-        """Boldest first. A stated width is obeyed, so only the kernel is left to choose."""
+        """The configs that are open to a weight, from the boldest."""
         options, bits = self.options, self.options.bits or 8
-        half = [Mode.HALF] * (candidate.fits_half and candidate.worth_storing(8))
+        half = [Mode.HALF] if candidate.fits_half and candidate.worth_storing(8) else []
+        stored = [Mode.WEIGHT_ONLY] if candidate.worth_storing(bits) else []
         if candidate.raw:
-            stored = [Mode.WEIGHT_ONLY] * (candidate.worth_storing(8) and not candidate.projects)
-            safe = (
-                x
-                for x in (*stored, *half)
-                if raw_features.keeps_columns(candidate.lead, x is Mode.HALF)
-            )
-            return [LayerQuantConfig(mode) for mode in (*safe, Mode.FLOAT)]
-        if options.mode == "float16":
-            return [LayerQuantConfig(mode) for mode in (*half, Mode.FLOAT)]
-        stored = [Mode.WEIGHT_ONLY] * candidate.worth_storing(bits)
-        rest = [] if options.bits and stored else [*half * (not options.bits), Mode.FLOAT]
-        return [LayerQuantConfig(mode, bits) for mode in (*candidate.modes, *stored, *rest)]
+            tried = half if candidate.projects else [*stored, *half]
+            safe = [x for x in tried if raw_features.keeps_columns(candidate.lead, x is Mode.HALF)]
+            found = [*safe, Mode.FLOAT]
+        elif options.mode == "float16":
+            found = [*half, Mode.FLOAT]
+        elif options.bits:  # A stated width is obeyed, so only the kernel is left to choose.
+            found = [*candidate.modes, *(stored or [Mode.FLOAT])]
+        else:
+            found = [*candidate.modes, *stored, *half, Mode.FLOAT]
+        return [LayerQuantConfig(mode, bits) for mode in found]
 
     def boldest(self) -> Plan[LayerQuantConfig]:
         return {c.lead.name: self.offered(c)[0] for c in self.candidates}
@@ -270,8 +268,11 @@ class QuantAnalysis:
         plan, order = {}, list(Mode)
         for candidate in self.candidates:
             config = wanted.get(candidate.lead.name, LayerQuantConfig(Mode.FLOAT))
-            stored = [Mode.WEIGHT_ONLY, *[Mode.HALF] * candidate.fits_half]
-            open_ = [*candidate.modes * (config.bits <= 8), *stored * (not candidate.gridded)]
+            open_ = list(candidate.modes) if config.bits <= 8 else []
+            if not candidate.gridded:
+                open_ += (
+                    [Mode.WEIGHT_ONLY, Mode.HALF] if candidate.fits_half else [Mode.WEIGHT_ONLY]
+                )
             later = (mode for mode in open_ if order.index(mode) >= order.index(config.mode))
             plan[candidate.lead.name] = replace(config, mode=next(later, Mode.FLOAT))
         return plan

@@ -1,4 +1,4 @@
-"""The choices that ``quant`` offers the allocator: first kernels, then widths."""
+"""The trade-off curves of ``quant``: one over kernels, and one over bits."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ class Curves:
         return {c.lead.name: sum(found[x.name] for x in c.readers) for c in analysis.candidates}
 
     def kernels(self, integers: bool = False) -> TradeoffCurve[LayerQuantConfig]:
-        """All plans from float to the boldest, by damage against time and bytes saved.
+        """All plans from float to the boldest, by estimated error against time and bytes saved.
 
-        With ``integers`` they start from :meth:`Survey.stored`, and only the kernels vary.
+        With ``integers`` they start from integer storage, and only the kernels vary.
         """
         analysis, shapes = self._analysis, self._analysis.shapes
         job = analysis.context.job
@@ -58,7 +58,7 @@ class Curves:
                 for x in (candidate.integer_readers if mode in candidate.modes else [])
             ) * (0.98 if mode is Mode.DYNAMIC else 1.0)
             saved = candidate.lead.layout.size * {Mode.FLOAT: 0.0, Mode.HALF: 0.5}.get(mode, 0.75)
-            saved *= _SIZE_WEIGHT[job.settings.goal] * (not candidate.gridded)
+            saved *= 0 if candidate.gridded else _SIZE_WEIGHT[job.settings.goal]
             error = self._noise(candidate.lead, mode) * self._sensitivity[candidate.lead.name]
             return Move(config, -gain / total_time - saved / total_size, error)
 
@@ -105,7 +105,7 @@ class Curves:
     def _tried(
         self, candidate: Candidate, first: LayerQuantConfig
     ) -> list[tuple[LayerQuantConfig, float, float]]:
-        """Each narrower treatment, with its bits per weight and the weight's relative error."""
+        """Each config of fewer bits, with its bits per weight and the weight's relative error."""
         matrix, block = candidate.lead.matrix(), candidate.block
         some = np.ascontiguousarray(matrix[:, :, :: -(-matrix.size // _GLANCE)])
         found = []

@@ -1,4 +1,4 @@
-"""One run of ``quant``: survey once, then find the boldest plan that the budget allows."""
+"""One run of ``quant``: analyse once, then find the boldest plan that the budget allows."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ from .options import QuantOptions
 #: the samples do, and more than a negligible share of it.
 _CLIPS, _NEGLIGIBLE = 2.0, 0.2
 _FIRST_BITS = 4.0
-_FIRST_GUESS = 0.04**2  # Damage: the squared relative error at the outputs.
+_FIRST_GUESS = 0.04**2  # The estimated error of the first plan to try.
 
 
 class Quantizer:
-    """``narrow`` says that plans may go below 8 bits."""
+    """Builds and searches plans for one model. With ``narrow`` they may go below 8 bits."""
 
-    #: Where widths are chosen too, the share of the damage that the kernels may do.
+    #: Where widths are chosen too, the share of the budget that the kernels may use.
     KERNEL_SHARE = 0.6
 
     def __init__(
         self, options: QuantOptions, model: ir.Model, context: Context, narrow: bool
     ) -> None:
-        # A survey equalizes its model, which a recipe for blocks would not.
+        # The analysis equalizes its model, which a recipe for blocks would not.
         self._decoder = model.clone() if is_decoder(model, context) else None
         self.analysis = QuantAnalysis(options, model, context, narrow)
         self.build, self._curves = Builder(self.analysis), Curves(self.analysis)
         self.widths: TradeoffCurve[LayerQuantConfig] | None = None
-        #: The damage from fewer bits that would use up the budget, once a search has shown it.
+        #: The estimated error from fewer bits that uses up the budget, once a search has shown it.
         self.error_in_budget: float | None = None
 
     def fastest(self, context: Context, on_miss: Callable[[], None] = lambda: None) -> Outcome:
@@ -104,7 +104,7 @@ class Quantizer:
         return boldest
 
     def _in_blocks(self) -> Outcome | None:
-        """A decoder's outliers spare a kernel that rounds block by block, and that stays fast."""
+        """A decoder on the kernel that rounds block by block, which its outliers harm least."""
         analysis, options, context = self.analysis, self.analysis.options, self.analysis.context
         free = (options.granularity, options.bits, options.scale) == ("auto", None, "float")
         has_kernel = Kernel.BLOCKS in context.job.backend.kernels and not context.keep_kernels
@@ -123,7 +123,7 @@ class Quantizer:
         return self.widths
 
     def narrowest(self, wide: Outcome, context: Context, guess: float | None = None) -> Outcome:
-        """``wide`` at the fewest bits within budget. ``guess`` is the damage that fills that."""
+        """``wide`` at the fewest bits within budget. ``guess`` is the error that uses that up."""
         context.used_budget, model = True, self.analysis.model
         if not self.analysis.packs or context.out_of_time():
             return wide
@@ -146,7 +146,7 @@ class Quantizer:
             used = context.used(model, narrow.model) - context.used(model, wide.model)
             error = curve.error(parsed(narrow.plan))
             self.error_in_budget = error / max(used, 0.02)
-            # If the judge refuses a result, bits come back first: the kernels may be blameless.
+            # If the test split refuses a result, more bits are tried ahead of float kernels.
             narrow.fallbacks = self._fallbacks(lambda: curve, narrow)
         return narrow
 

@@ -24,7 +24,7 @@ __all__ = ["FactorizableWeight", "RankProbes", "Svd", "cheaper", "find_targets"]
 
 #: The share of the weights that is kept when no budget can decide.
 DEFAULT_RATIO = 0.5
-_FIRST_GUESS = 0.05**2  # Damage: the squared relative error at the outputs.
+_FIRST_GUESS = 0.05**2  # The estimated error of the first plan to try.
 _NO_FASTER = "a split would save only bytes: give an amount, or --goal size"
 
 

@@ -1,4 +1,4 @@
-"""The walk that ranks channels, made to weigh each layer's ranks on its way.
+"""A calibrator that also estimates the error of each rank of the layers that it passes.
 
 A spectrum tells the error inside a layer. What that does to the outputs is found by really
 splitting the layer once. Noise would be a poor stand-in: a few outlying tokens may hold most of a
@@ -21,12 +21,12 @@ from onnxshrink.utils.arrays import Array
 from . import ranks
 from .weight import Evidence, FactorizableWeight
 
-_PROBED_RANK = 0.5  # Of the largest that is cheaper.
+_PROBED_RANK = 0.5  # A probe keeps this share of the largest rank that saves weights.
 _TELLING = 1e-4  # The share of a layer's variance that a probe should lose at least.
 
 
 class RankProbes(LayerwiseCalibrator):
-    """Sees all of ``targets``, also those that nobody asks about."""
+    """Probes all of ``targets``, also those whose moments its other user never asks for."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class RankProbes(LayerwiseCalibrator):
         self._order = {node: place for place, node in enumerate(model.graph.all_nodes())}
         self._waiting, self._whole, self._context = dict(targets), model, context
         self._gate = context.probe_gate(model, max(2 * len(targets), 1), held_out=True)
-        #: By target, the damage at the outputs for each rank.
+        #: By target, the estimated error at the outputs for each rank.
         self.errors: dict[str, Array] = {}
 
     def moments(self, layer: Layer, kept: Array | None = None) -> Moments | None:
@@ -53,7 +53,7 @@ class RankProbes(LayerwiseCalibrator):
         return moments
 
     def catch_up(self, place: float = math.inf) -> None:
-        """See the targets ahead of this node."""
+        """Probe the targets that come before this place in the graph."""
         due = [name for name, t in self._waiting.items() if self._order[t.layer.node] < place]
         for name in self._context.job.track(due, "Measuring spectra") if due else ():
             if (target := self._waiting.pop(name, None)) is not None:

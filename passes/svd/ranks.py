@@ -117,7 +117,7 @@ def _sensitivities(
 def by_ratio(
     model: ir.Model, targets: dict[str, FactorizableWeight], ratio: float, context: Context
 ) -> tuple[Plan[int | str], list[str]]:
-    """The least damaging ranks that keep this share of the weights, and any notes."""
+    """The ranks of least error that keep this share of the weights, and any notes."""
     spectra = _spectra(model, targets, context)
     blind = context.job.calibration is None
     weights = (

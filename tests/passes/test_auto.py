@@ -1,4 +1,4 @@
-"""The search, from the outside. Time is made up here, from the size of a model: see conftest."""
+"""The search, from the outside. Time is made up here: see conftest."""
 
 import signal
 import time
@@ -49,6 +49,11 @@ def test_it_beats_quant_alone_within_the_budget_on_new_samples(goal):
     assert error(MODEL, found.model, NEW) < 0.12
     (chosen,) = (point for point in found.report.passes[1].frontier if point.chosen)
     assert chosen.bytes == found.model.ByteSize()
+
+
+def test_each_goal_wins_on_its_own_measure():
+    fast, small = (search(goal=goal).report.after for goal in ("speed", "size"))
+    assert fast.multiplies < small.multiplies and small.bytes < fast.bytes
 
 
 def test_it_is_the_default():
@@ -152,7 +157,7 @@ def test_the_time_limit_ends_a_step_midway(monkeypatch):
     assert result.model.ByteSize() < MODEL.ByteSize() / 3
 
 
-def test_a_model_that_the_judge_refuses_gives_way_to_a_gentler_one(monkeypatch):
+def test_a_model_that_the_test_split_refuses_gives_way_to_a_gentler_one(monkeypatch):
     judged = refuse_the_first(monkeypatch)
     report = search().report
     assert len(judged) == 2 and report.quality.passed and report.quality.looks == 2
@@ -211,7 +216,7 @@ def test_no_fallback_is_slower_than_the_input(monkeypatch):
     assert "No model was found" in search(data=None).report.passes[1].notes[-1]
 
 
-def test_if_the_judge_refuses_every_integer_kernel_the_weights_still_shrink(monkeypatch):
+def test_if_the_test_split_refuses_every_integer_kernel_the_weights_still_shrink(monkeypatch):
     refuse_integer_kernels(monkeypatch)
     result = search(data=None).model
     assert not integer_kernels(result) and result.ByteSize() < MODEL.ByteSize() / 3

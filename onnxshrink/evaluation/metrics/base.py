@@ -43,7 +43,7 @@ class Metric:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """All that the metric reads."""
+        """The names of all outputs that the metric reads."""
         return (self.output,)
 
     @property
@@ -53,7 +53,7 @@ class Metric:
 
     @property
     def title(self) -> str:
-        """Its name in a report."""
+        """The metric's name in a report."""
         return self.name
 
     @property
@@ -62,7 +62,7 @@ class Metric:
 
     @property
     def is_certain(self) -> bool:
-        """False where the output may be something else. It is then judged by ``error`` as well."""
+        """Whether the output is surely of this kind. If not, ``error`` judges it as well."""
         return True
 
     def for_probes(self) -> Metric | None:

@@ -39,14 +39,14 @@ class Layout:
     keys: tuple[int, ...] = ()
     objectness: int | None = None  #: A column by which the scores are multiplied.
     activation: str = ""  #: ``softmax`` or ``sigmoid``, for logits.
-    no_object: int | None = None  #: Among ``scores``.
+    no_object: int | None = None  #: The place in ``scores`` of the class for no object.
     batched: bool = True
     columns_first: bool = False
     suppressed: bool = False  #: Whether the model has dropped the rows of low scores itself.
     counts: tuple[str, ...] = ()  #: Outputs that only say how many rows there are.
 
     def tables(self, run: Mapping[str, Any]) -> Array:
-        """``(images, rows, columns)``."""
+        """The outputs as one ``(images, rows, columns)`` table."""
         arrays = [as_array(run[name]) for name in self.outputs]
         arrays = [a if self.batched else a[None] for a in arrays]
         if self.columns_first:

@@ -22,9 +22,9 @@ from onnxshrink.evaluation.pairs import Broken, Pair
 from onnxshrink.utils.arrays import Array
 from onnxshrink.utils.errors import DataError
 
-_FLOOR = 0.2  # Or half of the highest score, if that is less.
+_FLOOR = 0.2  # Boxes count from this score, or from half of the highest if that is less.
 _LOST_OVERLAP, _LOST_SCORE = 0.35, 0.5  # What 1 - IoU, and the change of score, are for a lost box.
-_MOST_ROWS = 512  # Of an image, by score.
+_MOST_ROWS = 512  # Only this many of an image's highest-scoring rows are matched.
 _EXTRAS = Scale("masks and points", "% error", 15.0, 2.0)
 _CLASS = Scale("worst class", "% of its boxes", 10.0)
 _ENOUGH = 8.0  # The weight of boxes from which a class is checked on its own.

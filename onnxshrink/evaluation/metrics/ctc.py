@@ -15,7 +15,7 @@ from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.evaluation.pairs import Pair
 from onnxshrink.utils.arrays import Array
 
-_BLANK_SHARE = 0.25  # Of the frames, the least that a blank takes.
+_BLANK_SHARE = 0.25  # The least share of the frames that a blank takes.
 _LONGEST_SPIKE = 2.5  # The mean frames of a symbol. Tags of frames last longer.
 _EDITS = Scale("changed text", "% of the characters", 2.0)
 
@@ -45,7 +45,7 @@ class Ctc(ClassScores):
         return metric if asked or usual or seen.states("ForCTC") else None
 
     def decoded(self, answers: Array) -> Array:
-        """Greedily: repeats are merged, and blanks dropped."""
+        """Decode greedily: repeats are merged, and blanks dropped."""
         found: Array = answers[(np.diff(answers, prepend=-1) != 0) & (answers != self.blank)]
         return found
 
@@ -98,7 +98,7 @@ class Ctc(ClassScores):
 
 
 def edit_distance(first: Array, second: Array) -> int:
-    """Levenshtein's, a row of the table at a time."""
+    """The Levenshtein distance, worked out a row of its table at a time."""
     steps = row = np.arange(len(second) + 1)
     for count, symbol in enumerate(first, 1):
         best = np.minimum(row[1:] + 1, row[:-1] + (second != symbol))

@@ -20,7 +20,7 @@ from onnxshrink.utils.errors import UsageError
 #: Takes the outputs by name, and the inputs and labels by name, of all judged samples.
 ScoreFunction: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], float]
 _CONTRACT = "take (outputs, data), two dicts of arrays, and return a number"
-_PARTS = 32  # Of the jackknife.
+_PARTS = 32  # The jackknife leaves out one of this many parts of the samples at a time.
 
 
 def load_function(spec: str) -> ScoreFunction:
@@ -40,7 +40,7 @@ class Custom(Metric):
     joins = False
 
     function: ScoreFunction
-    names: tuple[str, ...]  #: Of all outputs.
+    names: tuple[str, ...]  #: The names of all outputs.
 
     @property
     def outputs(self) -> tuple[str, ...]:

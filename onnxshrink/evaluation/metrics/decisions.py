@@ -39,7 +39,7 @@ class Rows(NamedTuple):
     """One entry for each decision: a sample's class, a token's tag, a pixel's, or one label."""
 
     sample: Array
-    place: Array  #: Within the sample.
+    place: Array  #: The decision's place within its sample.
     old: Array  #: The original's answer.
     new: Array
     rival: Array  #: The result's best other answer than the original's.
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
 
 
 def decide(old: Array, new: Array, sample: Array, place: Array, label: Array) -> Rows:
-    """From both models' ``(decisions, classes)`` logits."""
+    """The decisions in both models' ``(decisions, classes)`` logits."""
     old, new = np.nan_to_num(old), np.nan_to_num(new)
     answer = old.argmax(axis=1)
     others = np.where(np.arange(old.shape[1]) == answer[:, None], -np.inf, new)
@@ -153,7 +153,7 @@ def with_counts(estimate: Evidence, counted: Evidence, trusted: bool) -> Evidenc
 
 
 def beats_chance(answers: Array, labels: Array) -> bool:
-    """On wrong labels both models score alike, however much the result has lost."""
+    """Whether the labels fit. On wrong ones both models score alike, whatever was lost."""
     size = int(max(answers.max(initial=0), labels.max(initial=0))) + 1
     given, wanted = (np.bincount(a, minlength=size) / max(len(a), 1) for a in (answers, labels))
     chance = float(given @ wanted)
@@ -166,7 +166,7 @@ class ClassScores(Metric):
 
     default_limit = 1.0
 
-    axis: int | None = -1  #: Of the classes. None if each entry is a decision between two.
+    axis: int | None = -1  #: The axis of the classes. None if each entry is a decision between two.
     probabilities: bool = False
     labelled: bool = False  #: Whether the labels of the data are this output's.
     certain: bool = True
@@ -193,7 +193,7 @@ class ClassScores(Metric):
         return replace(self, per_sample=max(_MOST_DECISIONS // max(count, 1), _LEAST_PER_SAMPLE))
 
     def logits(self, scores: Array) -> Array:
-        """As ``(samples, places, classes)``."""
+        """The logits as ``(samples, places, classes)``."""
         scores = scores[..., None] if self.axis is None else np.moveaxis(scores, self.axis, -1)
         places = math.prod(scores.shape[1:-1])
         return as_logits(scores.reshape(len(scores), places, scores.shape[-1]), self.probabilities)
@@ -208,7 +208,7 @@ class ClassScores(Metric):
         return sample, place
 
     def labels(self, pair: Pair, shape: tuple[int, ...]) -> Array:
-        """As ``(samples, places)``, for logits of this shape."""
+        """The labels as ``(samples, places)``, for logits of this shape."""
         if not self.labelled or pair.batch.labels is None:
             return np.full(shape[:2], IGNORED)
         labels = pair.batch.labels

@@ -37,9 +37,9 @@ class _Columns(NamedTuple):
     """One way to cut an output into sets of columns."""
 
     axis: int  #: 0 for the output as a whole.
-    variance: Array  #: Of each column.
+    variance: Array  #: The variance of each column.
     order: Array  #: The columns, set by set.
-    starts: Array  #: Of the sets in ``order``.
+    starts: Array  #: Where each set starts in ``order``.
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Error(Metric):
 
 
 def _by_column(values: Array, axis: int) -> Array:
-    """Summed over all axes but the first and this one. Axis 0 gives a single column."""
+    """The sums over all axes but the first and this one. Axis 0 gives a single column."""
     others = tuple(other for other in range(1, values.ndim) if other != axis)
     found: Array = values.sum(axis=others)
     return found if axis else found[:, None]

@@ -81,7 +81,7 @@ class Masks(ClassScores):
 
 
 def _mean_iou(truth: Array, answers: Array) -> tuple[float, Array]:
-    """In points, over the classes in ``truth``; and each pixel's influence on it."""
+    """The mean IoU in points over the classes in ``truth``, and each pixel's influence on it."""
     size = int(max(truth.max(initial=0), answers.max(initial=0))) + 1
     right, present = truth == answers, np.bincount(truth, minlength=size) > 0
     both = np.bincount(truth[right], minlength=size)

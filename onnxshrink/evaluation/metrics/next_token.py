@@ -79,7 +79,7 @@ class Divergence(ClassScores):
 
 @dataclass(frozen=True)
 class Perplexity(Divergence):
-    """Counted on the next tokens of the samples, which are ``input_ids`` or the labels."""
+    """Perplexity on the samples' own next tokens, which are ``input_ids`` or the labels."""
 
     name = "perplexity"
 
