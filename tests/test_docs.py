@@ -26,7 +26,7 @@ from onnxshrink.pipeline.parsing import build_pipeline
 from tests.doc_examples import provide
 from tests.helpers import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(x.relative_to(ROOT)) for x in ROOT.glob("docs/**/*.md"))]
 NEEDS_TORCH = re.compile(r"torch|finetune|distill|inq|binarize|onnxshrink\.train")
 PLACEHOLDER = re.compile(r"\[.*|[A-Z]+(\.onnx)?|\.\.\.")
 
@@ -96,6 +96,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if found := failures((ROOT / page).read_text(encoding="utf-8"), monkeypatch, capsys):
         pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
+def test_links_lead_to_pages_and_headings(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
+
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
 
 
 def test_wrong_examples_are_found(tmp_path, monkeypatch, capsys):
