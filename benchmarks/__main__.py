@@ -10,13 +10,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.alone import folder_parser, prepare
-from benchmarks.latency import HEADLINE, SETTINGS, Setting, Timings, time_feeds, time_models
+from benchmarks.latency import Setting, Timings, time_feeds
 from benchmarks.outcome import Outcome, RunFailed, execute, recall
 from benchmarks.runs import ALL, RUNS, Peer, Run
-from benchmarks.samples import spread_by_size
 from benchmarks.tables import render
 from benchmarks.tasks import task_of
-from models.workload import Workload, load_inputs
+from models.workload import Workload
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
         metavar="GLOB",
         help="ignore the cache for these of the chosen runs (without GLOB: %(const)s)",
     )
-    add("--quick", action="store_true", help="time batch 1 on one thread only")
+    add("--batches", nargs="+", type=int, default=[1], help="batch sizes to time (default: 1)")
+    add("--threads", nargs="+", type=int, default=[1], help="thread counts to time (default: 1)")
     add("--seconds", type=float, default=8, help="time per latency column (default: %(default)s)")
     args = parser.parse_args()
     runs = [run for name in args.workloads for run in runs_on(name)]
@@ -65,28 +65,28 @@ def collect(workload: Workload, chosen: str, redo: str) -> tuple[list[Outcome], 
 
 
 def latencies(
-    workload: Workload, models: list[Path], quick: bool, seconds: float
+    workload: Workload, models: list[Path], settings: list[Setting], seconds: float
 ) -> dict[Setting, Timings]:
-    """The models' times on test feeds or on batches of samples, whichever the task asks for."""
+    """The models' times on test samples. Those that do not stack are timed one at a time."""
     task = task_of(workload)
-    if task.timed_feeds is not None:
-        feeds = spread_by_size(task.feeds(), task.timed_feeds)
-        return {HEADLINE: time_feeds(models, feeds, HEADLINE, seconds)}
-    inputs = load_inputs(workload.calib)
-    settings = (HEADLINE,) if quick else SETTINGS
-    return {each: time_models(models, inputs, each, seconds) for each in settings}
+    return {
+        each: time_feeds(models, task.timed_feeds(each.batch), each, seconds)
+        for each in settings
+        if each.batch == 1 or workload.test.exists()
+    }
 
 
 def main() -> int:
     args = parse_arguments()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     failed = False
+    settings = [Setting(batch, threads) for batch in args.batches for threads in args.threads]
     for name in args.workloads:
         workload = prepare(name, args.data, args.work.resolve())
         outcomes, failures = collect(workload, args.runs, args.redo)
         logging.info("%s: timing", name)
         models = [workload.model, *(outcome.model for outcome in outcomes)]
-        latency = latencies(workload, models, args.quick, args.seconds)
+        latency = latencies(workload, models, settings, args.seconds)
         print(render(workload, outcomes, latency), *failures, sep="\n\n", end="\n\n", flush=True)
         failed = failed or bool(failures)
     return int(failed)

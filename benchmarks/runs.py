@@ -10,6 +10,9 @@ MLP = ("mlp",)
 RESNETS = ("resnet18", "resnet50")
 RESNET18 = ("resnet18",)
 RESNET50 = ("resnet50",)
+RESNET50_VAL = ("resnet50-val",)
+FLOWERS = ("flowers18",)
+VIT = ("vit",)
 DISTILBERT = ("distilbert",)
 MINILM = ("minilm",)
 LSTM = ("lstm",)
@@ -22,7 +25,7 @@ CLASSIFIERS = MLP + RESNETS + DISTILBERT
 TEXT = DISTILBERT + MINILM
 FIVE = CLASSIFIERS + MINILM
 TEXT_TASKS = NER + RERANKER + RETRIEVAL
-ALL = FIVE + LSTM + TEXT_TASKS + DETR + VAD
+ALL = FIVE + LSTM + TEXT_TASKS + DETR + VAD + RESNET50_VAL + FLOWERS + VIT
 PRUNING_AMOUNTS = (0.9, 0.75, 0.5)
 #: In place of a number of samples: the workload's scored pairs.
 PAIRS = -1
@@ -75,10 +78,10 @@ def report_path(target: Path) -> Path:
 # A label is also a folder name, and is unique within a workload.
 RUNS: tuple[Run, ...] = (
     Peer("ort-static", CLASSIFIERS, 128),
-    Peer("ort-static-tuned", CLASSIFIERS, 128),
-    Peer("ort-dynamic", MLP + TEXT + LSTM + TEXT_TASKS, None),
-    Peer("ort-dynamic-tuned", MLP + TEXT + LSTM + TEXT_TASKS, None),
-    Peer("nncf", FIVE, 128),
+    Peer("ort-static-tuned", CLASSIFIERS + RESNET50_VAL + FLOWERS, 128),
+    Peer("ort-dynamic", MLP + TEXT + LSTM + TEXT_TASKS + VIT, None),
+    Peer("ort-dynamic-tuned", MLP + TEXT + LSTM + TEXT_TASKS + VIT, None),
+    Peer("nncf", FIVE + RESNET50_VAL, 128),
     Ours("ours-svd-quant", MLP, "svd,quant", 8192),
     Ours("ours-finetune-8192", MLP, "svd:rank=16,finetune,quant", 8192, "--max-drop off"),
     Ours("ours-finetune-60000", MLP, "svd:rank=16,finetune,quant", 60_000, "--max-drop off"),
@@ -90,6 +93,12 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-prune-quant", NER, "prune,quant", 1083),
     Ours("ours-prune-quant", RETRIEVAL, "prune,quant", 1400),
     Ours("ours-prune-quant", DETR + VAD, "prune,quant", FEEDS),
+    Ours("ours-quant", VIT, "quant", 300),
+    Ours("ours-tokens-quant", VIT, "tokens,quant", 300),
+    Ours("ours-auto", VIT + RESNET18, "auto", 300),
+    Ours("ours-quant-300", RESNET18, "quant", 300),
+    Ours("ours-auto", MLP, "auto", 8192),
+    Ours("ours-auto", DISTILBERT + RERANKER, "auto", 2048),
     Ours("ours-clean", DISTILBERT, "clean", None),
     Ours("ours-no-data", FIVE, "svd,quant", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),

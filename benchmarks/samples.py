@@ -29,12 +29,15 @@ def single_feeds(inputs: Arrays) -> list[Arrays]:
 
 
 def without_padding(feed: Arrays) -> Arrays:
-    """A feed of one text, cut to the length that its mask shows."""
-    length = feed["attention_mask"].sum()
+    """A feed of texts, cut to the length of the longest. Any other feed stays as it is."""
+    if "attention_mask" not in feed:
+        return feed
+    length = feed["attention_mask"].sum(axis=1).max()
     return {name: array[:, :length] for name, array in feed.items()}
 
 
 def spread_by_size(feeds: list[Arrays], count: int) -> list[Arrays]:
     """The middle feed of each of `count` equal groups, from the smallest feeds to the largest."""
+    count = min(count, len(feeds))
     ordered = sorted(feeds, key=lambda feed: sum(array.size for array in feed.values()))
     return [ordered[int((group + 0.5) * len(ordered) / count)] for group in range(count)]

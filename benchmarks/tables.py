@@ -1,8 +1,9 @@
 """One workload's results as Markdown."""
 
 from pathlib import Path
+from statistics import fmean
 
-from benchmarks.latency import HEADLINE, Setting, Timings
+from benchmarks.latency import Setting, Timings
 from benchmarks.outcome import Outcome
 from benchmarks.quality import Quality, evaluate
 from benchmarks.runs import FEEDS, PAIRS, Peer
@@ -18,13 +19,13 @@ def best_peer(outcomes: list[Outcome], timings: Timings) -> Outcome | None:
     """The fastest peer that loses at most `TOLERABLE_LOSS` points, or else the least lossy."""
     peers = [outcome for outcome in outcomes if isinstance(outcome.run, Peer)]
     if tolerable := [peer for peer in peers if round(peer.quality.lost, 2) <= TOLERABLE_LOSS]:
-        return min(tolerable, key=lambda peer: timings[peer.model])
+        return min(tolerable, key=lambda peer: fmean(timings[peer.model]))
     return min(peers, key=lambda peer: peer.quality.lost, default=None)
 
 
 def render(workload: Workload, outcomes: list[Outcome], latency: dict[Setting, Timings]) -> str:
     """A table of size, quality and tool cost, and a table of latency."""
-    best = best_peer(outcomes, latency[HEADLINE])
+    best = best_peer(outcomes, next(iter(latency.values())))
     references = [workload.model, best.model] if best else [workload.model]
     original = evaluate(workload, workload.model)
     results = [{"Run": "float"} | _model_cells(workload, workload.model, original)]
@@ -85,10 +86,10 @@ def _cost_cells(workload: Workload, outcome: Outcome) -> Row:
 def _latency_cells(model: Path, references: list[Path], latency: dict[Setting, Timings]) -> Row:
     cells = {}
     for (batch, threads), timings in latency.items():
-        milliseconds = 1e3 * timings[model]
-        text = f"{milliseconds:.3g} ms" if milliseconds < 100 else f"{milliseconds:.0f} ms"
-        speeds = " / ".join(f"{timings[other] / timings[model]:.2f}x" for other in references)
+        mean = fmean(timings[model])
+        speeds = " / ".join(f"{fmean(timings[other]) / mean:.2f}x" for other in references)
         column = f"Batch {batch}, {threads} thread{'s' if threads > 1 else ''}"
+        text = f"{1e3 * mean:.4g} ms, worst {1e3 * max(timings[model]):.4g}"
         cells[column] = f"{text} ({speeds})" if speeds else text
     return cells
 

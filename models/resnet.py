@@ -14,23 +14,35 @@ MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 
-def build(repository: str, data: Path, out: Workload) -> None:
-    build_with_images(AutoModelForImageClassification.from_pretrained(repository), data, out)
+def build(repository: str, data: Path, out: Workload, validation: bool = False) -> None:
+    network = AutoModelForImageClassification.from_pretrained(repository)
+    build_with_images(network, data, out, validation)
 
 
-def build_with_images(network: torch.nn.Module, data: Path, out: Workload) -> None:
-    """The images are already 224 x 224, and their names start with the class index."""
-    calib_files, test_files = (
-        sorted((data / "imagenet-sample" / split).iterdir()) for split in ("calib", "test")
-    )
-    calib = _read_images([calib_files[index] for index in shuffled(len(calib_files))])
-    export_classifier(network, calib, out.model)
-    np.savez(out.calib, **calib)
-    labels = np.array([int(file.name.partition("_")[0]) for file in test_files])
-    np.savez(out.test, **_read_images(test_files), labels=labels)
+def build_with_images(
+    network: torch.nn.Module, data: Path, out: Workload, validation: bool = False
+) -> None:
+    """With ``validation``, it is tested on images of ImageNet's validation set.
+
+    The names of the test images start with their class index.
+    """
+    folders = [data / "imagenet-sample", *([data / "imagenet-val"] if validation else [])]
+    calib = [file for folder in folders for file in sorted((folder / "calib").iterdir())]
+    test = sorted((folders[-1] / "test").iterdir())
+    build_with_files(network, calib, test, [int(x.name.partition("_")[0]) for x in test], out)
 
 
-def _read_images(files: list[Path]) -> Arrays:
+def build_with_files(
+    network: torch.nn.Module, calib: list[Path], test: list[Path], labels: list[int], out: Workload
+) -> None:
+    samples = read_images([calib[index] for index in shuffled(len(calib))])
+    export_classifier(network, samples, out.model)
+    np.savez(out.calib, **samples)
+    np.savez(out.test, **read_images(test), labels=np.array(labels))
+
+
+def read_images(files: list[Path]) -> Arrays:
+    """The images are already 224 x 224."""
     return {"pixel_values": normalise([Image.open(file).convert("RGB") for file in files])}
 
 

@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from benchmarks.samples import single_feeds, without_padding
-from models.workload import Arrays, Workload, load_inputs
+from benchmarks.samples import single_feeds, spread_by_size, without_padding
+from models.workload import Arrays, Workload, load_inputs, shuffled
 
 
 class Column(NamedTuple):
@@ -19,10 +19,8 @@ class Column(NamedTuple):
 class Task(ABC):
     score_column: ClassVar[Column]
     closeness_column: ClassVar[Column]
-    #: Whether text is run with its padding, and not at its own length.
-    padded: ClassVar[bool] = False
-    #: How many test feeds are timed. With `None`, batches of calibration samples are timed instead.
-    timed_feeds: ClassVar[int | None] = 32
+    #: How many test samples are timed. A model that stops early on some needs many.
+    timed_samples: ClassVar[int] = 256
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -36,8 +34,18 @@ class Task(ABC):
 
         Samples run alone: under dynamic quantization, those of one batch affect each other.
         """
-        feeds = single_feeds(load_inputs(self.workload.test))
-        return feeds if self.padded else [without_padding(feed) for feed in feeds]
+        return [without_padding(feed) for feed in single_feeds(load_inputs(self.workload.test))]
+
+    def timed_feeds(self, batch: int) -> list[Arrays]:
+        """Test samples from all over the data. A batch of texts is as long as its longest."""
+        if batch == 1:
+            return spread_by_size(self.feeds(), self.timed_samples)
+        inputs = load_inputs(self.workload.test)
+        rows = shuffled(len(next(iter(inputs.values()))))[: self.timed_samples]
+        return [
+            without_padding({name: array[some] for name, array in inputs.items()})
+            for some in np.split(rows, len(rows) // batch)
+        ]
 
     @abstractmethod
     def predict(self, session: ort.InferenceSession) -> np.ndarray:

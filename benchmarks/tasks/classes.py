@@ -10,8 +10,6 @@ from models.workload import LABELS
 class Classes(Task):
     score_column = Column("Accuracy", "{:.2f}%")
     closeness_column = Column("Agreement", "{:.2%}")
-    padded = True
-    timed_feeds = None
 
     def predict(self, session: ort.InferenceSession) -> np.ndarray:
         return np.array([session.run(None, feed)[0][0].argmax() for feed in self.feeds()])

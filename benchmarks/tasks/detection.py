@@ -25,7 +25,7 @@ class Detection(Task):
 
     score_column = Column("mAP")
     closeness_column = Column("mAP against the original")
-    timed_feeds = 8
+    timed_samples = 8
 
     def feeds(self) -> list[Arrays]:
         return load_feeds(self.workload.test_feeds)

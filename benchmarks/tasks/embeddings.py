@@ -25,8 +25,6 @@ def _embedding(tokens: np.ndarray, feed: Arrays) -> np.ndarray:
 class Similarity(_Embeddings):
     score_column = Column("Spearman")
     closeness_column = Column("Cosine", "{:.4f}")
-    padded = True
-    timed_feeds = None
 
     def score(self, predictions: np.ndarray) -> float:
         return correlation(predictions, np.load(self.workload.scores))
