@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import constant, operand
+from onnxshrink.graph.edit import constant, is_op, operand
 
 #: Each element of the result depends only on the same element of the broadcast operands.
 ELEMENTWISE = (
@@ -25,6 +25,11 @@ SOFTMAXES = ("Softmax", "LogSoftmax")
 AXIS_WISE = ("Transpose", "Squeeze", "Unsqueeze", *REDUCTIONS)
 #: A Slice bound from here on means "to the end".
 FAR = 2**31 - 1
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The producer of a value, if it is one of these standard operators."""
+    return value.producer() if value is not None and is_op(value.producer(), *op_types) else None
 
 
 def integers(node: ir.Node, index: int, default: list[int] | None = None) -> list[int] | None:

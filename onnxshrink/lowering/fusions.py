@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import constant, is_op, other_input, required, sole_reader
+from onnxshrink.graph.edit import constant, is_op, sole_reader
+from onnxshrink.graph.gelu import Gelu, match_gelu
 from onnxshrink.io.opset import opset
 
 
 def guide_fusions(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
-        if is_op(node, "Erf"):
-            _order_gelu(node)
+        if gelu := match_gelu(node):
+            _order_gelu(node, gelu)
         elif is_op(node, "Add") and opset(model) >= 8 and _feeds_layer_norm(node):
             # Add and LayerNormalization would become SkipLayerNormalization, whose CPU kernel
             # takes six times as long as the two.
@@ -27,16 +28,10 @@ def _feeds_layer_norm(add: ir.Node) -> bool:
     return normalised and add.outputs[0].dtype in (None, ir.DataType.FLOAT)
 
 
-def _order_gelu(erf: ir.Node) -> None:
-    """``x * (0.5 * (1 + erf))`` is not recognised as GELU, but ``(x * (1 + erf)) * 0.5`` is."""
-    add = sole_reader(erf.outputs[0])
-    inner = add and sole_reader(add.outputs[0])
-    outer = inner and sole_reader(inner.outputs[0])
-    if not (add and inner and outer and is_op(inner, "Mul") and is_op(outer, "Mul")):
-        return
-    half, x = other_input(inner, add.outputs[0]), other_input(outer, inner.outputs[0])
-    scaling, factor = required(erf, 0).producer(), constant(half)
-    if factor is not None and factor.ndim == 0 and scaling and x in scaling.inputs:
-        for node, operands in ((inner, (x, add.outputs[0])), (outer, (inner.outputs[0], half))):
+def _order_gelu(last: ir.Node, gelu: Gelu) -> None:
+    """onnxruntime fuses ``(x * (1 + erf)) * 0.5``, but not ``x * (0.5 * (1 + erf))``."""
+    half, product = constant(gelu.half), gelu.inner.outputs[0]
+    if gelu.x in last.inputs and sole_reader(product) and half is not None and half.ndim == 0:
+        for node, operands in ((gelu.inner, (gelu.x, gelu.gate)), (last, (product, gelu.half))):
             for index, value in enumerate(operands):
                 node.replace_input_with(index, value)

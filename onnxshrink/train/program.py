@@ -5,6 +5,7 @@ A program holds no tensors. Whoever runs it says where the constants are.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,17 +15,18 @@ import torch
 from onnx_ir.passes.common import InlinePass
 from torch import Tensor
 
+from onnxshrink.graph.gelu import match_gelu
 from onnxshrink.graph.segment import reads
 from onnxshrink.train.constants import constants, stored
 from onnxshrink.train.fallback import Fallback, can_fall_back
 from onnxshrink.train.flow import SHAPE_READERS, dependents, gradient_path, nodes, operands, ordered
-from onnxshrink.train.fusions import recognise
 from onnxshrink.train.ops import Call, UnsupportedError, bind
+from onnxshrink.train.ops.elementwise import gelu
 from onnxshrink.train.weights import find_scales, find_weights
 from onnxshrink.utils.errors import DataError, ModelError, UsageError
 
 CPU = torch.device("cpu")
-# Inputs that arrive as tensors, but that the operator only reads as numbers.
+# These inputs arrive as tensors, but their operators only read them as numbers.
 _READ_AS_NUMBERS = {"If": (0,), "Range": (0, 1, 2), "SplitToSequence": (1,)}
 
 Values = dict[ir.Value, Any]
@@ -35,18 +37,18 @@ Reader = Callable[[ir.Value], Tensor]
 class _Step:
     node: ir.Node
     inputs: Sequence[ir.Value | None]
-    call: Call | None  # None for If, which the interpreter runs itself
+    call: Call | None  # An If has no call: the interpreter runs its branch.
 
     @property
     def numbers(self) -> set[int]:
-        """The positions of the inputs that end up in Python, wherever the node runs."""
+        """The positions of the inputs that are read as Python numbers, on whatever device."""
         return {
             *_READ_AS_NUMBERS.get(self.node.op_type, ()),
             *(self.call.plain if self.call else ()),
         }
 
 
-# Each step, with the values that are dead after it.
+# A plan lists the steps in order, each with the values that no later step needs.
 _Plan = list[tuple[_Step, list[ir.Value]]]
 
 
@@ -76,7 +78,13 @@ class Program:
         self.weights = find_weights(self.graph) & entered & self.origins.keys()
         self.scales = find_scales(self.graph)
         self._steps = self._bind(flat)
-        self._fusions = {n: f for n in self._steps if (f := recognise(n, self.weights))}
+        # Written out, GELU is five passes over a transformer's widest tensor, and keeps three
+        # copies of it for the backward pass. So it runs as one function.
+        self._gelus = {
+            node: found
+            for node in self._steps
+            if (found := match_gelu(node)) and all(self._holds(*pair) for pair in found.numbers)
+        }
         self.on_host = self._find_shape_arithmetic()
         self.keys = self._name_constants()
         self._names = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
@@ -84,6 +92,13 @@ class Program:
 
     def __deepcopy__(self, memo: dict[int, object]) -> Program:
         return self
+
+    def _holds(self, value: ir.Value, number: float) -> bool:
+        """Whether a value is this scalar, and neither training nor the caller can change it."""
+        tensor = None if value in self.weights or value.is_graph_input() else stored(value)
+        if tensor is None or tensor.shape.rank():
+            return False
+        return math.isclose(tensor.numpy().item(), number, rel_tol=1e-6)
 
     def _name_constants(self) -> dict[ir.Value, str]:
         needed = {*self.graph.outputs, *self.weights}
@@ -193,14 +208,14 @@ class Program:
     def _plan(
         self, graph: ir.Graph, given: Collection[ir.Value], wanted: Collection[ir.Value]
     ) -> _Plan:
-        """Walk back from `wanted` to `given`: the first reader met is a value's last."""
+        """The steps that compute `wanted` from `given`, found from the last to the first."""
         live, named, plan = set(wanted), {*given, *wanted}, []
         for node in reversed(ordered(graph)):
             if node not in self._steps or all(v in given or v not in live for v in node.outputs):
                 continue
             step = self._steps[node]
-            if (fusion := self._fusions.get(node)) and fusion.skipped.isdisjoint(named):
-                step = _Step(node, [fusion.source], Call(fusion.function))
+            if (found := self._gelus.get(node)) and named.isdisjoint(found.intermediates):
+                step = _Step(node, [found.x], Call(gelu))
             dead = [v for v in (*step.inputs, *node.outputs) if v is not None and v not in live]
             live.update(dead)
             plan.append((step, dead))
