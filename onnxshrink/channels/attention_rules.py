@@ -5,16 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.channels.cuts import CountCut, WeightCut
+from onnxshrink.channels.cuts import cut_count
+from onnxshrink.channels.layer_rules import dense_outputs
 from onnxshrink.channels.tracer import Rule, Tracer, along
 from onnxshrink.graph.edit import CONTRIB, describe, operand, required
+from onnxshrink.graph.operators import is_used
 from onnxshrink.utils.arrays import Array
 
 
 def _cached(node: ir.Node, *slots: int) -> bool:
     """Whether keys and values come from, or go to, anything but the projections."""
-    handed_on = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
-    return handed_on or any(operand(node, slot) is not None for slot in slots)
+    return any(map(is_used, node.outputs[1:])) or any(operand(node, slot) for slot in slots)
 
 
 def _by_head(tracer: Tracer, node: ir.Node, slot: int, heads: int) -> Array:
@@ -26,10 +27,10 @@ def _by_head(tracer: Tracer, node: ir.Node, slot: int, heads: int) -> Array:
 def _attend(
     tracer: Tracer, node: ir.Node, parts: list[Array], cached: bool, counts: tuple[str, ...]
 ) -> Array:
-    """Tie up the heads, label the output, and return one label per query head.
+    """Tie the channels of each head, label the output, and return one label per query head.
 
-    A key head goes with all the queries that share it. Where the key heads must stay, each of them
-    loses as many of its queries.
+    A key head is removed with all query heads that share it. Where the key heads must stay, as
+    with a KV cache, each of them loses the same number of query heads.
     """
     query, key, value = parts
     heads = query[:, 0].reshape(len(key), -1)
@@ -42,7 +43,7 @@ def _attend(
         for labels in (heads, key, value):
             tracer.tie(labels, heads[:, :1])
     for name, labels in zip(counts, (query, key), strict=False):
-        tracer.cuts.append(CountCut(labels, node, name))
+        tracer.cut(cut_count, labels, node, name)
     shape, line = tracer.shape(node.outputs[0]), query[:, 0]
     if len(shape) == 4:
         tracer.give(node.outputs[0], along(line, 1, 4))
@@ -53,7 +54,7 @@ def _attend(
 
 def standard(tracer: Tracer, node: ir.Node) -> None:
     counts = ("q_num_heads", "kv_num_heads")
-    if len(node.outputs) > 3 and node.outputs[3].name:  # It hands out the scores of each head.
+    if len(node.outputs) > 3 and node.outputs[3].name:  # That output holds each head's scores.
         return
     parts = []
     for slot in range(3):
@@ -82,18 +83,15 @@ def grouped_query(tracer: Tracer, node: ir.Node) -> None:
     else:
         parts = [_by_head(tracer, node, slot, n) for slot, n in enumerate((queries, keys, keys))]
     heads = _attend(tracer, node, parts, _cached(node, 3, 4), counts)
-    tracer.follow(node, 10, heads)  # The bias of the scores.
-    tracer.follow(node, 11, heads.ravel())  # The sink of each head.
+    tracer.follow(node, 10, heads)  # This input is the bias of the scores.
+    tracer.follow(node, 11, heads.ravel())  # This input is each head's attention sink.
 
 
 def projecting(tracer: Tracer, node: ir.Node) -> None:
-    """onnxruntime's Attention, which holds the three projections as one weight."""
+    """onnxruntime's Attention holds the three projections as one weight."""
     if (layer := tracer.layers.get((node, 1))) is None or _cached(node, 4):
         return
-    line = tracer.fresh(layer.layout.channels)
-    outputs, inputs = layer.layout.axes
-    tracer.cuts.append(WeightCut(tracer.line(node, 0, -1), layer, inputs, reads=True))
-    tracer.cuts.append(WeightCut(line, layer, outputs, reads=False))
+    line = dense_outputs(tracer, layer)
     tracer.follow(node, 2, line)
     sizes = node.attributes.get_ints("qkv_hidden_sizes", [len(line) // 3] * 3)
     heads = node.attributes.get_int("num_heads", 1)
@@ -106,10 +104,10 @@ def rotary(tracer: Tracer, node: ir.Node) -> None:
     if len(shape) == 4:
         tracer.give(node.outputs[0], tracer.merge(tracer.take(node), (0, 2, 3), node))
         return
-    size = 2 * tracer.shape(required(node, 2))[-1]  # Of a head, by the table of angles.
+    size = 2 * tracer.shape(required(node, 2))[-1]  # A head has two channels per angle.
     heads = _by_head(tracer, node, 0, node.attributes.get_int("num_heads") or shape[-1] // size)
     tracer.tie(heads, heads[:, :1])
-    tracer.cuts.append(CountCut(heads, node, "num_heads"))
+    tracer.cut(cut_count, heads, node, "num_heads")
     tracer.give(node.outputs[0], along(heads, -1, 3))
 
 

@@ -1,4 +1,4 @@
-"""The edits that removing channels takes. Each is noted while tracing and applied later.
+"""The edits that remove channels. Each cut is noted while tracing and applied later.
 
 A cut holds the *labels* of the channels that it concerns. It is applied with a mask of the same
 shape, which says what stays, and which varies along exactly one axis.
@@ -6,7 +6,7 @@ shape, which says what stays, and which varies along exactly one axis.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ def varying_axes(array: Array) -> list[int]:
 
 
 def line_of(mask: Array) -> tuple[int, Array]:
-    """The axis that shrinks, and the mask along it."""
+    """The axis along which a mask varies, and its entries along that axis."""
     (axis,) = varying_axes(mask)
     return axis, np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1)[:, 0]
 
@@ -35,17 +35,16 @@ def shrunk(size: int, mask: Array) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Cut(ABC):
+class Cut:
     labels: Array
-
-    @abstractmethod
-    def apply(self, editor: Editor, mask: Array) -> None: ...
+    apply: Callable[[Editor, Array], None]
 
 
 @dataclass(frozen=True, eq=False)
-class WeightCut(Cut):
-    """One axis of a layer's stored weight."""
+class WeightCut:
+    """A cut along one axis of a layer's stored weight."""
 
+    labels: Array
     layer: Layer
     axis: int
     reads: bool  #: Whether the layer sums over these channels, or else computes them.
@@ -58,58 +57,34 @@ class WeightCut(Cut):
             value.shape, value = None, required(producer, 0)
 
 
-@dataclass(frozen=True, eq=False)
-class ConstantCut(Cut):
-    """A constant operand, whose last axes line up with those of the labels."""
+def cut_constant(editor: Editor, mask: Array, node: ir.Node, slot: int) -> None:
+    """Slice a constant operand, whose last axes line up with those of the mask."""
+    array = content(required(node, slot))
+    axis, line = line_of(mask)
+    axis += array.ndim - mask.ndim
+    if axis >= 0 and array.shape[axis] > 1:
+        editor.set_constant(node, slot, array.compress(line, axis))
 
-    node: ir.Node
-    slot: int
 
-    def apply(self, editor: Editor, mask: Array) -> None:
-        array = content(required(self.node, self.slot))
+def cut_count(editor: Editor, mask: Array, node: ir.Node, name: str) -> None:
+    """Lower an attribute that counts channels, heads or groups."""
+    if (old := node.attributes.get(name)) is None:
+        return
+    if old.type == ir.AttributeType.INTS:
+        node.attributes[name] = ir.AttrInt64s(name, [shrunk(n, mask) for n in old.as_ints()])
+    else:
+        node.attributes[name] = ir.AttrInt64(name, shrunk(old.as_int(), mask))
+
+
+def cut_default(editor: Editor, mask: Array, node: ir.Node, slot: int) -> None:
+    """Drop an optional input that only spells out its default, at the old width."""
+    node.replace_input_with(slot, None)
+
+
+def cut_annotation(editor: Editor, mask: Array, value: ir.Value) -> None:
+    """Correct the inferred shape of a tensor."""
+    if value.shape is not None:
         axis, line = line_of(mask)
-        axis += array.ndim - mask.ndim
-        if axis >= 0 and array.shape[axis] > 1:
-            editor.set_constant(self.node, self.slot, array.compress(line, axis))
-
-
-@dataclass(frozen=True, eq=False)
-class CountCut(Cut):
-    """An attribute that counts channels, heads or groups."""
-
-    node: ir.Node
-    name: str
-
-    def apply(self, editor: Editor, mask: Array) -> None:
-        attributes, name = self.node.attributes, self.name
-        if (old := attributes.get(name)) is None:
-            return
-        if old.type == ir.AttributeType.INTS:
-            attributes[name] = ir.AttrInt64s(name, [shrunk(n, mask) for n in old.as_ints()])
-        else:
-            attributes[name] = ir.AttrInt64(name, shrunk(old.as_int(), mask))
-
-
-@dataclass(frozen=True, eq=False)
-class DefaultCut(Cut):
-    """An optional input that only spells out its default, at the old width."""
-
-    node: ir.Node
-    slot: int
-
-    def apply(self, editor: Editor, mask: Array) -> None:
-        self.node.replace_input_with(self.slot, None)
-
-
-@dataclass(frozen=True, eq=False)
-class ValueCut(Cut):
-    """The inferred shape of a tensor."""
-
-    value: ir.Value
-
-    def apply(self, editor: Editor, mask: Array) -> None:
-        if self.value.shape is not None:
-            axis, line = line_of(mask)
-            self.value.shape = self.value.shape.copy()
-            size = self.value.shape[axis]
-            self.value.shape[axis] = shrunk(size, line) if isinstance(size, int) else None
+        value.shape = value.shape.copy()
+        size = value.shape[axis]
+        value.shape[axis] = shrunk(size, line) if isinstance(size, int) else None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.channels.cuts import CountCut, DefaultCut, WeightCut
+from onnxshrink.channels.cuts import WeightCut, cut_count, cut_default
 from onnxshrink.channels.tracer import Rule, Tracer, along
 from onnxshrink.graph.edit import constant, is_op, operand, required
+from onnxshrink.graph.operators import MOVERS, permutation
 from onnxshrink.layers.layer import Kind, Layer, layers_of
 from onnxshrink.layers.recurrent import BIAS, CELL, GATES, HIDDEN, PEEPHOLES
 from onnxshrink.utils.arrays import Array
@@ -16,13 +17,18 @@ from onnxshrink.utils.arrays import Array
 def product(tracer: Tracer, node: ir.Node) -> None:
     layer = tracer.layers.get((node, 1))
     if layer is not None and layer.kind is Kind.DENSE:
-        outputs, inputs = layer.layout.axes
-        tracer.cuts.append(WeightCut(tracer.line(node, 0, -1), layer, inputs, reads=True))
-        line = tracer.fresh(layer.layout.channels)
-        tracer.cuts.append(WeightCut(line, layer, outputs, reads=False))
-        _finish(tracer, layer, line)
+        _finish(tracer, layer, dense_outputs(tracer, layer))
     elif node.op_type == "MatMul" and not layers_of(node):
-        _batched_product(tracer, node)
+        tracer.pass_through(node)  # This ties the channels that are summed over into a head.
+
+
+def dense_outputs(tracer: Tracer, layer: Layer) -> Array:
+    """Note the cuts along both axes of a matrix, and return new labels for its outputs."""
+    outputs, inputs = layer.layout.axes
+    tracer.cuts.append(WeightCut(tracer.line(layer.node, 0, -1), layer, inputs, reads=True))
+    line = tracer.fresh(layer.layout.channels)
+    tracer.cuts.append(WeightCut(line, layer, outputs, reads=False))
+    return line
 
 
 def _finish(tracer: Tracer, layer: Layer, line: Array) -> None:
@@ -32,29 +38,18 @@ def _finish(tracer: Tracer, layer: Layer, line: Array) -> None:
     tracer.give(output, along(line, layer.channel_axis, len(tracer.shape(output))))
 
 
-def _batched_product(tracer: Tracer, node: ir.Node) -> None:
-    """Channels that are summed over go as a whole, which makes a head of them."""
-    left, right = (tracer.shape(required(node, slot)) for slot in (0, 1))
-    if min(len(left), len(right)) < 2:
-        return
-    found = [tracer.merge(tracer.take(node, slot), [-1 - slot], node) for slot in (0, 1)]
-    tracer.unsteady += [labels for labels in found if labels is not None]
-    shapes = {0: (*left[:-1], 1), 1: (*right[:-2], 1, right[-1])}
-    tracer.give(node.outputs[0], tracer.combine(node, shapes, found, max(len(left), len(right))))
-
-
 def _stored_axis(layer: Layer, axis: int) -> int:
     """The axis of the stored weight that the node sees as ``axis``."""
     value = required(layer.node, layer.slot)
     while (producer := value.producer()) is not None:
         if is_op(producer, "Transpose"):
-            axis = producer.attributes.get_ints("perm", range(len(layer.layout.shape))[::-1])[axis]
+            axis = permutation(producer, len(layer.layout.shape))[axis]
         value = required(producer, 0)
     return axis
 
 
 def convolution(tracer: Tracer, node: ir.Node) -> None:
-    """Many small groups go whole, as in depthwise layers. A few wide ones all lose alike."""
+    """A layer of many small groups loses whole groups. Otherwise each loses the same channels."""
     if (layer := tracer.layers.get((node, 1))) is None:
         return
     groups, transposed = node.attributes.get_int("group", 1), node.op_type == "ConvTranspose"
@@ -67,7 +62,7 @@ def convolution(tracer: Tracer, node: ir.Node) -> None:
         tracer.tie(inputs, outputs[:, :1])
         tracer.tie(outputs, outputs[:, :1])
         tracer.cuts.append(WeightCut(whole.ravel(), layer, first, reads=False))
-        tracer.cuts.append(CountCut(outputs, node, "group"))
+        tracer.cut(cut_count, outputs, node, "group")
         tracer.unsteady.append(outputs)
     else:
         tracer.tie(inputs, inputs[:1])
@@ -78,7 +73,7 @@ def convolution(tracer: Tracer, node: ir.Node) -> None:
 
 
 def recurrent(tracer: Tracer, node: ir.Node) -> None:
-    """A unit goes from every gate and both directions, and from the recurrence's input."""
+    """A hidden unit leaves every gate, both directions and the recurrent weight's input."""
     forward, loop = (tracer.layers.get((node, slot)) for slot in (1, 2))
     if forward is None or loop is None:
         return
@@ -87,13 +82,13 @@ def recurrent(tracer: Tracer, node: ir.Node) -> None:
     for layer, line in ((forward, tracer.line(node, 0, -1)), (loop, units)):
         tracer.cuts.append(WeightCut(line, layer, _stored_axis(layer, 2), reads=True))
         tracer.cuts.append(WeightCut(gates, layer, _stored_axis(layer, 1), reads=False))
-    tracer.cuts.append(CountCut(units, node, "hidden_size"))
+    tracer.cut(cut_count, units, node, "hidden_size")
     tracer.unsteady.append(units)
     tracer.follow(node, BIAS, np.tile(gates, 2))
     tracer.follow(node, PEEPHOLES, np.tile(units, 3))
     for slot in (HIDDEN, CELL):
         if _is_zero(operand(node, slot)):
-            tracer.cuts.append(DefaultCut(units, node, slot))
+            tracer.cut(cut_default, units, node, slot)
         else:
             tracer.follow(node, slot, units)
     for index, value in enumerate(node.outputs):
@@ -107,7 +102,7 @@ def _is_zero(value: ir.Value | None) -> bool:
         if is_op(node, "ConstantOfShape"):
             fill = node.attributes.get_tensor("value")
             return fill is None or not fill.numpy().any()
-        if not is_op(node, "Expand", "Slice", "Gather", "Unsqueeze", "Reshape", "Cast", "Tile"):
+        if not is_op(node, *MOVERS, "Cast", "Expand", "Gather", "Tile"):
             return False
         value = node.inputs[0]
     array = constant(value)

@@ -8,19 +8,21 @@ inside attention. Channels that can only go together are *tied*; those that must
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Concatenate, ParamSpec, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.channels.cuts import ConstantCut, Cut, ValueCut
-from onnxshrink.graph.edit import describe, is_constant, name_of, operand, required
+from onnxshrink.channels.cuts import Cut, WeightCut, cut_annotation, cut_constant
+from onnxshrink.graph.axes import Route, axis_routes
+from onnxshrink.graph.edit import Editor, describe, is_constant, name_of, operand, required
 from onnxshrink.layers.layer import Layer
 from onnxshrink.utils.arrays import Array, Shapes
 
 Shape: TypeAlias = tuple[int, ...]
 #: A rule takes the labels of a node's inputs and labels its outputs.
 Rule: TypeAlias = Callable[["Tracer", ir.Node], None]
+P = ParamSpec("P")
 
 
 def spanned(labels: Array) -> list[int]:
@@ -39,9 +41,9 @@ class Tracer:
         self.layers = {(layer.node, layer.slot): layer for layer in layers}
         self.count = 0
         self.labels: dict[ir.Value, Array] = {}
-        self.ties: list[Array] = []  #: Each ``(2, pairs)``.
+        self.ties: list[Array] = []  #: Each array holds pairs of labels, as ``(2, pairs)``.
         self.pins: list[tuple[Array, str]] = []
-        self.cuts: list[Cut] = []
+        self.cuts: list[Cut | WeightCut] = []
         #: Channels that take part in statistics over channels: removing one moves the others.
         self.normalised: list[Array] = []
         #: Channels that may vary with the input even if the weights that compute them are zero.
@@ -57,7 +59,7 @@ class Tracer:
         return np.arange(self.count - count, self.count)
 
     def take(self, node: ir.Node, slot: int = 0) -> Array | None:
-        """The labels of an input, for which the caller now answers."""
+        """The labels of an input. Unless a rule takes them, they get pinned."""
         self.taken.add((node, slot))
         value = operand(node, slot)
         return None if value is None else self.labels.get(value)
@@ -65,9 +67,19 @@ class Tracer:
     def give(self, value: ir.Value, labels: Array | None) -> None:
         if labels is not None and labels.size > 1 and value.name:
             self.labels[value] = labels
-            self.cuts.append(ValueCut(labels, value))
+            self.cut(cut_annotation, labels, value)
         else:
             self.pin(labels, "a single channel")
+
+    def cut(
+        self,
+        edit: Callable[Concatenate[Editor, Array, P], None],
+        labels: Array,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        """Note an edit that is due if any of these channels goes."""
+        self.cuts.append(Cut(labels, lambda editor, mask: edit(editor, mask, *args, **kwargs)))
 
     def tie(self, first: Array, second: Array) -> None:
         if first is not second:
@@ -87,7 +99,7 @@ class Tracer:
     def merge(
         self, labels: Array | None, axes: Iterable[int], node: ir.Node, why: str = "mixed by"
     ) -> Array | None:
-        """Tie the channels along axes that cannot shrink. None if that leaves no other axis."""
+        """Tie the channels along axes that cannot shrink, or pin them if they span no other."""
         if labels is None:
             return None
         chosen = {axis % labels.ndim for axis in axes}
@@ -112,8 +124,8 @@ class Tracer:
     ) -> Array | None:
         """The labels of a result that broadcasts some inputs, given by slot with their shapes.
 
-        ``found`` holds the labels of each. Constants are sliced; other unlabelled inputs hold
-        on to the axes that they span.
+        ``found`` holds the labels of each. Constants are sliced; the axes that any other
+        unlabelled input spans cannot shrink.
         """
         padded = {
             slot: labels if labels.ndim == rank else labels[(None,) * (rank - labels.ndim)]
@@ -128,12 +140,37 @@ class Tracer:
             if slot in padded and set(spanned(padded[slot])).intersection(spanned(result)):
                 self.tie(result, padded[slot])
             elif is_constant(node.inputs[slot]) and shape == self.shape(required(node, slot)):
-                self.cuts.append(ConstantCut(result, node, slot))
+                self.cut(cut_constant, result, node, slot)
             else:
                 self.pin(padded.get(slot), f"crosses other channels at {describe(node)}")
                 held.update(axis for axis in range(-len(shape), 0) if shape[axis] > 1)
                 self.unsteady.append(result)
         return self.merge(result, held, node, "tied to a tensor of fixed width at")
+
+    def pass_through(self, node: ir.Node) -> None:
+        """The default rule: channels follow the axes that pass the node."""
+        if (routes := axis_routes(node, self.shape)) is None:
+            return
+        rank = len(self.shape(node.outputs[0]))
+        found = [self._routed(node, slot, route, rank) for slot, route in routes.items()]
+        shapes = {slot: self.shape(required(node, slot)) for slot in routes}
+        if node.op_type == "MatMul":  # The axis that is summed over does not reach the result.
+            shapes = {0: (*shapes[0][:-1], 1), 1: (*shapes[1][:-2], 1, shapes[1][-1])}
+        labels = self.combine(node, shapes, found, rank)
+        for value in node.outputs if node.op_type == "Split" else node.outputs[:1]:
+            self.give(value, labels)
+        if labels is not None and node.op_type in ("Concat", "MatMul"):
+            self.unsteady.append(labels)  # Each channel also takes in the other operands.
+
+    def _routed(self, node: ir.Node, slot: int, route: Route, rank: int) -> Array | None:
+        """The labels of an input, on the axes of the output."""
+        axes = range(len(self.shape(required(node, slot))))
+        labels = self.merge(self.take(node, slot), set(axes).difference(route), node)
+        if labels is None:
+            return None
+        sizes = {target: labels.shape[axis] for axis, target in route.items()}
+        ordered = labels.transpose(sorted(axes, key=lambda axis: route.get(axis, -1)))
+        return ordered.reshape([sizes.get(target, 1) for target in range(rank)])
 
     def follow(self, node: ir.Node, slot: int, labels: Array) -> None:
         """Let an optional input, whose last axes line up with the labels, shrink with them."""

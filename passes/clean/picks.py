@@ -6,20 +6,23 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxshrink.graph.dims import ONE, Dim, Dims, product
-from onnxshrink.graph.edit import is_constant, is_op
+from onnxshrink.graph.axes import axis_routes, reshaped_from
+from onnxshrink.graph.dims import ONE, Dims
+from onnxshrink.graph.edit import is_constant, is_op, required
 from onnxshrink.graph.operators import (
     AXIS_WISE,
     ELEMENTWISE,
     FAR,
     NORMS,
     SOFTMAXES,
-    integers,
-    source_axes,
+    made_by,
+    selected,
 )
 from onnxshrink.graph.symbolic import SymbolicShapes
 
-_FEW = 8  # The most positions that count as few along an axis of unknown length.
+_FEW = 8  # Along an axis of unknown length, at most this many positions count as few.
+#: A selection moves up through these operators.
+_CROSSED = (*ELEMENTWISE, *NORMS, *SOFTMAXES, *AXIS_WISE, "MatMul", "Gemm", "Reshape")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Pick:
 
     @property
     def at_edge(self) -> bool:
-        """Whether it leaves an axis of size 1 as it is, and so commutes with any broadcast."""
+        """Whether the pick leaves an axis of size 1 as it is, and so commutes with a broadcast."""
         return self.start == 0 or (self.start < 0 and self.end == FAR)
 
 
@@ -51,15 +54,10 @@ def selection(node: ir.Node, shapes: SymbolicShapes) -> Pick | None:
     """The few positions that a Gather or Slice reads of its first input."""
     if not is_op(node, "Gather", "Slice") or not (shape := shapes.of(node.inputs[0])):
         return None
-    gather = node.op_type == "Gather"
-    starts = integers(node, 1)
-    if starts is None or len(starts) != 1 or len(shapes.of(node.inputs[1]) or ()) > 1:
+    (axis, span), *others = (selected(node, len(shape)) or {0: None}).items()
+    if others or span is None or shapes.of(node.inputs[1]) not in ((), (ONE,)):
         return None
-    ends = [starts[0] + 1 or FAR] if gather else integers(node, 2)
-    axes = [node.attributes.get_int("axis", 0)] if gather else integers(node, 3, [0])
-    if not ends or not axes or integers(node, 4, [1]) != [1]:
-        return None
-    axis, start, end = axes[0] % len(shape), starts[0], min(ends[0], FAR)
+    start, end = span[0], min(span[1], FAR)
     size = shape[axis].number
     if size is not None:
         count, most = len(range(size)[start:end]), size // 2
@@ -69,79 +67,40 @@ def selection(node: ir.Node, shapes: SymbolicShapes) -> Pick | None:
         count, most = (end - start if (start < 0) == (end < 0) else 0), _FEW
     if not 0 < count <= most:
         return None
-    return Pick(axis, start, end, single=gather or (count == 1 and size is not None))
+    return Pick(axis, start, end, single=is_op(node, "Gather") or (count == 1 and size is not None))
 
 
-def needs(node: ir.Node, pick: Pick, shapes: SymbolicShapes, opset: int) -> Needs | None:
-    """What ``node`` must read to compute only ``pick`` of its result. None if that is unproved."""
-    if node.domain != "" or not node.inputs:
+def needs(node: ir.Node, pick: Pick, shapes: SymbolicShapes) -> Needs | None:
+    """What ``node`` must read to compute only ``pick`` of its result, or None if it is unproved."""
+    if not is_op(node, *_CROSSED) or any(made_by(v, "DequantizeLinear") for v in node.inputs):
+        return None  # A Slice behind a DequantizeLinear would cost the node its integer kernel.
+    tensors = [value for value in (*node.inputs, node.outputs[0]) if value is not None]
+    known = {value: shape for value in tensors if (shape := shapes.of(value)) is not None}
+    if len(known) < len(set(tensors)):
         return None
-    x, y, axis = shapes.of(node.inputs[0]), shapes.of(node.outputs[0]), pick.axis
-    if x is None or y is None:
+    y, product = known[node.outputs[0]], is_op(node, "MatMul", "Gemm")
+    if is_op(node, "Reshape"):
+        return _reshape(pick, known[tensors[0]], y)
+    if product and pick.axis == len(y) - 1:
         return None
-    if any(v is not None and is_op(v.producer(), "DequantizeLinear") for v in node.inputs):
-        return None  # A Slice in between would cost it its integer kernel.
-    everything = range(len(node.inputs))
-    match node.op_type:
-        case name if name in ELEMENTWISE:
-            return _broadcast(node, everything, pick, y, shapes)
-        case name if name in NORMS and axis < node.attributes.get_int("axis", -1) % len(y):
-            return _broadcast(node, everything, pick, y, shapes)
-        case name if name in SOFTMAXES:
-            flattens = opset < 13  # It then works on all axes from its own on.
-            along = node.attributes.get_int("axis", 1 if flattens else -1) % len(y)
-            return Needs({0: pick}) if axis < along or (axis > along and not flattens) else None
-        case name if name in AXIS_WISE and (axes := source_axes(node, len(x))):
-            source = axes[axis]
-            return None if source is None else Needs({0: replace(pick, axis=source)})
-        case "MatMul" if len(x) > 1 and len(shapes.of(node.inputs[1]) or ()) > 1:
-            operands = range(1) if axis == len(y) - 2 else everything
-            found = _broadcast(node, operands, pick, y, shapes) if axis < len(y) - 1 else None
-            cuts_weight = found and any(is_constant(node.inputs[index]) for index in found.picks)
-            return None if cuts_weight else found
-        case "Gemm" if axis == 0 and not node.attributes.get_int("transA", 0):
-            found = _broadcast(node, everything[::2], pick, y, shapes)
-            return None if is_constant(node.inputs[0]) else found
-        case "Reshape":
-            return _reshape(pick, x, y)
-    return None
-
-
-def _broadcast(
-    node: ir.Node, operands: range, pick: Pick, y: Dims, shapes: SymbolicShapes
-) -> Needs | None:
     picks = {}
-    for index in operands:
-        if node.inputs[index] is None:
-            continue
-        shape = shapes.of(node.inputs[index])
-        if shape is None:
-            return None
-        axis = pick.axis - len(y) + len(shape)
-        if axis < 0 or shape[axis] == ONE:
-            continue
-        if shape[axis] != y[pick.axis] and not pick.at_edge:
-            return None  # It may have size 1 on some runs and the full size on others.
-        picks[index] = replace(pick, axis=axis)
+    for slot, route in (axis_routes(node, known.__getitem__) or {}).items():
+        operand = required(node, slot)
+        for axis, target in route.items():
+            if target != pick.axis or (size := known[operand][axis]) == ONE:
+                continue
+            if size != y[target] and not pick.at_edge:
+                return None  # The operand may have size 1 on some runs and the full size on others.
+            if product and slot < 2 and is_constant(operand):
+                return None  # A sliced weight would no longer be a layer's.
+            picks[slot] = replace(pick, axis=axis)
     return Needs(picks) if picks else None
 
 
-def _around(shape: Dims, axis: int) -> tuple[Dim, Dim, Dim]:
-    return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
-
-
 def _reshape(pick: Pick, x: Dims, y: Dims) -> Needs | None:
-    """An axis survives if it keeps its size and the volumes before and after it.
-
-    The whole volume stays the same, so any two of these prove the third.
-    """
-    wanted = _around(y, pick.axis)
-    for source in range(len(x)):
-        if sum(a == b for a, b in zip(_around(x, source), wanted, strict=True)) >= 2:
-            break
-    else:
+    if (source := reshaped_from(x, y, pick.axis)) is None:
         return None
-    target = []  # In it, 0 copies the input's size and -1 stands for the rest.
+    target = []  # In a Reshape's target, 0 copies the input's size and -1 stands for the rest.
     for axis, dim in enumerate(y):
         if axis == pick.axis:
             target.append(0 if axis == source else 1 if pick.single else -1)
@@ -149,6 +108,6 @@ def _reshape(pick: Pick, x: Dims, y: Dims) -> Needs | None:
             target.append(0)
         else:
             target.append(dim.number or -1)
-    may_be_empty = not (pick.single or pick.at_edge)  # The rest of nothing is undefined.
+    may_be_empty = not (pick.single or pick.at_edge)  # A -1 has no value in an empty tensor.
     solvable = target.count(-1) <= (target[pick.axis] == -1 or not may_be_empty)
     return Needs({0: replace(pick, axis=source)}, target) if solvable else None

@@ -21,8 +21,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnxshrink.graph.edit import Editor, content, is_op, remove_unused, required
-from onnxshrink.graph.operators import FAR
+from onnxshrink.graph.edit import Editor, content, ints, is_op, remove_unused, required
+from onnxshrink.graph.operators import FAR, set_argument
 from onnxshrink.graph.symbolic import SymbolicShapes
 from onnxshrink.io.opset import opset
 
@@ -51,8 +51,8 @@ def narrow_positions(model: ir.Model) -> None:
 
 def _plan(model: ir.Model, roots: dict[ir.Node, Pick], shapes: SymbolicShapes) -> _Plan:
     """Sweep from the outputs to the inputs, narrowing a tensor if all its readers agree."""
-    plan, version, whole = _Plan(), opset(model), Needs()
-    dead: set[ir.Node] = set()  # Shape arithmetic that only served narrowed Reshapes.
+    plan, whole = _Plan(), Needs()
+    dead: set[ir.Node] = set()  # These nodes only compute the targets of narrowed Reshapes.
 
     def demands(value: ir.Value) -> set[Pick | None]:
         found: set[Pick | None] = {None} if value.is_graph_output() else set()
@@ -69,7 +69,7 @@ def _plan(model: ir.Model, roots: dict[ir.Node, Pick], shapes: SymbolicShapes) -
         elif node in roots:
             plan.reads[node] = Needs({0: roots[node]})
         elif len(first) == 1 and not any(others) and (pick := first.pop()):
-            read = needs(node, pick, shapes, version)
+            read = needs(node, pick, shapes)
             if read is not None:
                 plan.narrowed[node.outputs[0]], plan.reads[node] = pick, read
     return plan
@@ -87,7 +87,7 @@ def _behind_products(plan: _Plan) -> set[ir.Value]:
 
 def _apply(model: ir.Model, plan: _Plan) -> None:
     editor = Editor(model)
-    cuts: dict[tuple[ir.Value, Pick], ir.Value] = {}  # Fusions want one tensor, not equal ones.
+    cuts: dict[tuple[ir.Value, Pick], ir.Value] = {}  # Fusion needs readers to share a Slice.
     for node, read in reversed(plan.reads.items()):
         result = node.outputs[0]
         if result not in plan.narrowed:
@@ -101,7 +101,7 @@ def _apply(model: ir.Model, plan: _Plan) -> None:
                     cuts[value, pick] = _cut(editor, node, value, pick)
                 node.replace_input_with(index, cuts[value, pick])
         if read.target is not None:
-            editor.set_constant(node, 1, np.array(read.target, np.int64))
+            editor.set_constant(node, 1, ints(*read.target))
             node.attributes.pop("allowzero", None)
         result.shape = _narrow_shape(result.shape, plan.narrowed[result])
         for unused in node.outputs[1:]:
@@ -112,8 +112,7 @@ def _apply(model: ir.Model, plan: _Plan) -> None:
 
 def _cut(editor: Editor, reader: ir.Node, value: ir.Value, pick: Pick) -> ir.Value:
     end = np.iinfo(np.int64).max if pick.end == FAR else pick.end
-    bounds = (np.array([number], np.int64) for number in (pick.start, end, pick.axis))
-    part = editor.op(reader, "Slice", value, *bounds)
+    part = editor.op(reader, "Slice", value, ints(pick.start), ints(end), ints(pick.axis))
     part.type, part.shape = value.type, _narrow_shape(value.shape, pick)
     return part
 
@@ -124,10 +123,8 @@ def _retire(editor: Editor, node: ir.Node, axis: int) -> None:
     node.op_type = "Squeeze" if drops_axis else "Identity"
     node.resize_inputs(1)
     node.attributes.clear()
-    if drops_axis and opset(editor.model) < 13:
-        node.attributes.add(ir.AttrInt64s("axes", [axis]))
-    elif drops_axis:
-        editor.set_constant(node, 1, np.array([axis], np.int64))
+    if drops_axis:
+        set_argument(editor, node, "axes", 1, [axis])
 
 
 def _narrow_shape(shape: ir.Shape | None, pick: Pick) -> ir.Shape | None:

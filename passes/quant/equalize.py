@@ -2,8 +2,8 @@
 
 Dividing channel ``c`` by ``s[c]``, and multiplying the weights that read it, changes no result.
 The division goes into the layers or the normalisation that make the tensor, through operators
-with ``f(x / s) = f(x) / s``: channel equalisation, here over whole residual streams. Where that
-is blocked, a matrix product with outliers in its input gets a Mul of its own: outlier smoothing.
+with ``f(x / s) = f(x) / s``: this is cross-layer equalization, over whole residual streams.
+Where that is blocked, a matrix product with outliers in its input gets a Mul, as in SmoothQuant.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.graph.axes import axis_routes
 from onnxshrink.graph.edit import (
     Editor,
     constant,
@@ -24,6 +25,7 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
+from onnxshrink.graph.operators import POOLS, RESHAPES, made_by
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer
 from onnxshrink.solve.ranges import ActivationStats
@@ -34,9 +36,10 @@ from .noise import NoiseModel, by_input_channel
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _SPREAD = 64  # No channel is raised by more than this: it may be quiet only on these samples.
-_WORTH_FOLDING, _WORTH_A_NODE = 1.05, 2.0  # By how much the noise must fall.
-_NEGLIGIBLE = 2e-3  # Noise that is not worth a node.
-_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
+_WORTH_FOLDING, _WORTH_A_NODE = 1.05, 2.0  # The noise must fall by these factors.
+_NEGLIGIBLE = 2e-3  # Noise below this is not worth a new node.
+#: Besides Relu and Clip, these operators have ``f(x / s) = f(x) / s`` for any positive ``s``.
+_HOMOGENEOUS = ("LeakyRelu", *POOLS, *RESHAPES)
 
 
 @dataclass
@@ -46,13 +49,13 @@ class _Stream:
     values: dict[ir.Value, None] = field(default_factory=dict)
     readers: list[Layer] = field(default_factory=list)
     writers: list[Layer] = field(default_factory=list)
-    gains: list[tuple[ir.Node, int]] = field(default_factory=list)  #: Constants to divide.
-    ceiling: float = np.inf  #: The least upper bound of a Clip in it.
-    closed: bool = True  #: Whether nothing else reads or writes them.
+    gains: list[tuple[ir.Node, int]] = field(default_factory=list)  #: Constant inputs to divide.
+    ceiling: float = np.inf  #: The lowest upper bound of the stream's Clip nodes.
+    closed: bool = True  #: Whether no other node reads or writes the tensors.
 
 
 class Equalizer:
-    """Rescales a model in place, and keeps ``sketches`` true to it.
+    """Rescales a model in place, and updates ``activation_stats`` to match.
 
     ``free`` are the layers whose weights may change. ``weight_share`` is how much of the noise of
     plain rounding the weights will really add. Only ``per_channel`` weights can scale their
@@ -68,7 +71,7 @@ class Equalizer:
         weight_share: float,
         per_channel: bool,
     ) -> None:
-        self._editor, self._activation_stats, self._shapes = Editor(model), activation_stats, shapes
+        self._editor, self._stats, self._shapes = Editor(model), activation_stats, shapes
         self._weight_share, self._per_channel = weight_share, per_channel
         plain = [
             layer
@@ -82,7 +85,7 @@ class Equalizer:
 
     def run(self, integer: list[Layer], track: Track) -> None:
         """Even out the inputs of the layers that will run on integers."""
-        chosen = {x.node for x in integer if name_of(x.input) in self._activation_stats}
+        chosen = {x.node for x in integer if name_of(x.input) in self._stats}
         done: set[ir.Value] = set()
         for layer in track(integer, "Equalizing channels"):
             if layer.input in done or layer.node not in chosen or layer.node not in self._by_node:
@@ -99,29 +102,26 @@ class Equalizer:
             else:
                 done.update(stream.values)
 
+    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+        return self._shapes.get(name_of(value), ())
+
     def _scales(self, stream: _Stream, readers: list[Layer], worth: float) -> Array | None:
-        """The scales with the least predicted noise, if they beat none by ``worth``."""
-        inputs = [self._activation_stats[name_of(layer.input)] for layer in readers]
+        """The scales with the least predicted noise, if they cut it by the factor ``worth``."""
+        inputs = [self._stats[name_of(layer.input)] for layer in readers]
         models = [NoiseModel(*pair) for pair in zip(readers, inputs, strict=True)]
         # Every quantized tensor in the stream adds noise, also those that no layer reads.
-        activation_stats = [
-            self._activation_stats[n]
-            for n in map(name_of, stream.values)
-            if n in self._activation_stats
-        ]
+        tensors = [self._stats[n] for n in map(name_of, stream.values) if n in self._stats]
         # Scales come from half of the samples, so that the rest show what new ones will do.
-        halves = [stats.half().reach for stats in activation_stats]
+        halves = [stats.half().reach for stats in tensors]
         reach = np.max([half / (half.max() + 1e-30) for half in halves], axis=0)
-        if readers[0].kind is Kind.CONV:  # Its range is always a fixed one.
-            activation_stats = [stats.pooled() for stats in activation_stats]
+        if readers[0].kind is Kind.CONV:  # A Conv's input always has a static range.
+            tensors = [stats.pooled() for stats in tensors]
         pull = np.max([model.reach for model in models], axis=0)
         # Under a Clip, a channel may be raised only until it meets the bound.
-        least = np.maximum(
-            np.max([s.reach for s in activation_stats], axis=0) / stream.ceiling, 1 / _SPREAD
-        )
+        least = np.maximum(np.max([s.reach for s in tensors], axis=0) / stream.ceiling, 1 / _SPREAD)
 
         def noise(scales: Array) -> float:
-            rounding = float(np.mean([stats.dynamic_noise(scales) for stats in activation_stats]))
+            rounding = float(np.mean([stats.dynamic_noise(scales) for stats in tensors]))
             return sum(
                 model.from_activations(rounding, scales)
                 + self._weight_share * model.from_weights(scales)
@@ -152,32 +152,28 @@ class Equalizer:
         for node, index in stream.gains:
             self._editor.set_constant(node, index, content(required(node, index)) / scales)
         for name in map(name_of, stream.values):
-            if name in self._activation_stats:
-                self._activation_stats[name] = self._activation_stats[name].divided(scales)
+            if name in self._stats:
+                self._stats[name] = self._stats[name].divided(scales)
 
     def _smooth(self, value: ir.Value, readers: list[Layer]) -> None:
         scales = self._scales(_Stream({value: None}), readers, _WORTH_A_NODE)
         if scales is None:
             return
         smoothed = self._editor.op_after(value.producer(), "Mul", value, 1 / scales)
-        self._activation_stats[name_of(smoothed)] = self._activation_stats[name_of(value)].divided(
-            scales
-        )
+        self._stats[name_of(smoothed)] = self._stats[name_of(value)].divided(scales)
         self._shapes[name_of(smoothed)] = self._shapes[name_of(value)]
         for layer in readers:
             layer.node.replace_input_with(0, smoothed)
             _scale_inputs(layer, scales)
 
     def _trace(self, start: Layer) -> _Stream:
-        stream = _Stream()
-        channels = self._shapes[name_of(start.input)][start.channel_axis]
-        # In a matrix, the last axis is axis 1.
-        axis = 1 if len(self._shapes[name_of(start.input)]) == 2 else start.channel_axis
-        todo = [start.input]
+        """Collect the tensors that must be scaled along with a layer's input."""
+        stream, todo, shape = _Stream(), [start.input], self._shape(start.input)
+        channels = shape[start.channel_axis]
+        axis = 1 if len(shape) == 2 else start.channel_axis  # In a matrix, the last axis is axis 1.
 
-        def on_axis(layer: Layer | None, value: ir.Value) -> bool:
-            matrix = len(self._shapes[name_of(value)]) == 2
-            return layer is not None and (matrix or layer.channel_axis == axis)
+        def on_axis(layer: Layer, value: ir.Value) -> bool:
+            return len(self._shape(value)) == 2 or layer.channel_axis == axis
 
         def cross(node: ir.Node | None) -> None:
             linked = None if node is None else self._linked(node, axis, stream)
@@ -189,38 +185,38 @@ class Equalizer:
             if value in stream.values:
                 continue
             stream.values[value] = None
-            shape = self._shapes.get(name_of(value), ())
+            shape = self._shape(value)
             if len(shape) <= max(axis, 0) or shape[axis] != channels:
                 stream.closed = False
                 continue
             stream.closed &= not value.is_graph_output()
-            if on_axis(writer := self._by_output.get(value), value) and writer is not None:
+            if (writer := self._by_output.get(value)) and on_axis(writer, value):
                 stream.writers.append(writer)
             elif gains := _gains(value.producer(), len(shape), axis, channels):
                 stream.gains += gains
             else:
                 cross(value.producer())
             for node, index in value.uses():
-                if index == 0 and on_axis(self._by_node.get(node), value):
-                    stream.readers.append(self._by_node[node])
+                if index == 0 and (reader := self._by_node.get(node)) and on_axis(reader, value):
+                    stream.readers.append(reader)
                 elif not is_op(node, "Shape"):
                     cross(node if node.graph is value.graph else None)
         return stream
 
     def _linked(self, node: ir.Node, axis: int, stream: _Stream) -> list[ir.Value] | None:
-        """The tensors of a node that commutes with scaling each channel; else None."""
+        """The tensors of a node that commutes with scaling each channel, or else None."""
         if is_op(node, "Add"):
             return [required(node, 0), required(node, 1), node.outputs[0]]
-        if len(node.outputs) != 1 or operand(node, 0) is None:
-            return None
-        pair = [required(node, 0), node.outputs[0]]
-        if is_op(node, "Flatten", "Reshape", "Squeeze") and axis == 1:
-            before, after = (self._shapes.get(name_of(value), ()) for value in pair)
-            return pair if before[:2] == after[:2] else None
         if (bounds := fake_quant.clamp_bounds(node)) is not None and bounds[0] == 0:
             stream.ceiling = min(stream.ceiling, bounds[1])
-            return pair
-        return pair if is_op(node, "LeakyRelu") or (axis == 1 and is_op(node, *_POOLS)) else None
+        elif not is_op(node, *_HOMOGENEOUS) or len(node.outputs) != 1:
+            return None
+        pair = [required(node, 0), node.outputs[0]]
+        old, new = map(self._shape, pair)
+        if is_op(node, *RESHAPES):
+            return pair if axis == 1 and old[:2] == new[:2] else None
+        routes = axis_routes(node, self._shape)
+        return pair if old and routes and axis % len(old) in routes[0] else None
 
 
 def _gains(node: ir.Node | None, rank: int, axis: int, channels: int) -> list[tuple[ir.Node, int]]:
@@ -235,16 +231,17 @@ def _gains(node: ir.Node | None, rank: int, axis: int, channels: int) -> list[tu
     last = axis == -1 or rank == 2
     if node is None:
         return []
-    if is_op(node, "LayerNormalization" if last else "", "BatchNormalization" if axis == 1 else ""):
+    if (last and is_op(node, "LayerNormalization")) or (
+        axis == 1 and is_op(node, "BatchNormalization")
+    ):
         given = [index for index in (1, 2) if operand(node, index) is not None]
         return found if len(found := vectors(node, given)) == len(given) else []
     if last and is_op(node, "Mul"):
         return vectors(node, (0, 1))[:1]
     if last and is_op(node, "Add") and len(shift := vectors(node, (0, 1))) == 1:
         scaled = required(node, 1 - shift[0][1])
-        if is_op(scaled.producer(), "Mul") and sole_reader(scaled):
-            gain = _gains(scaled.producer(), rank, axis, channels)
-            return gain and gain + shift
+        gain = _gains(made_by(scaled, "Mul"), rank, axis, channels) if sole_reader(scaled) else []
+        return gain and gain + shift
     return []
 
 

@@ -11,32 +11,36 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnxshrink.graph.axes import axis_routes
 from onnxshrink.graph.edit import describe, is_op, name_of, required, sole_reader
-from onnxshrink.graph.operators import ELEMENTWISE, NORMS, REDUCTIONS, integers, source_axes
+from onnxshrink.graph.operators import RESHAPES, is_used, selected
 from onnxshrink.graph.segment import reads
 from onnxshrink.utils.arrays import Shapes
 
-#: For each axis along which tokens lie, the distance between two. An axis may hold the batch too.
+#: Each axis along which tokens lie, with the stride between two. An axis may hold the batch too.
 Axes: TypeAlias = dict[int, int]
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_KEEP_CHANCES = ("Cast", "Identity", "IsNaN", "Where", "Reshape")
+#: Attention's probabilities may pass these operators on their way to the MatMul with the values.
+_KEEP_PROBABILITIES = ("Cast", "Identity", "IsNaN", "Where", "Reshape")
 
 
 class Flow:
-    """Where the tokens of ``start``, a ``[batch, tokens, channels]`` tensor, go. All by name."""
+    """Where the tokens of ``start``, a ``[batch, tokens, channels]`` tensor, go.
+
+    Tensors and nodes are recorded by name, so that the record also serves a copy of the model.
+    """
 
     def __init__(self, model: ir.Model, start: ir.Value, shapes: Shapes) -> None:
         self.shapes = shapes
         self.batch, self.count, _ = shapes[name_of(start)]
         self.axes: dict[str, Axes] = {name_of(start): {1: 1}}
-        self.leading = 0  #: The first tokens, which are read by position, as a class token is.
-        self.attentions: set[str] = set()  #: Softmax nodes over the tokens.
-        self.means: set[str] = set()
-        #: Add nodes ahead of a Softmax, and the slot of what they add. It must prove to be zero.
+        self.leading = 0  #: So many first tokens are read by position, as a class token is.
+        self.attentions: set[str] = set()  #: The Softmax nodes that work across tokens.
+        self.means: set[str] = set()  #: The ReduceMean nodes that average the tokens.
+        #: The Add nodes that mask attention's scores, each with the slot of its mask.
         self.masks: dict[str, int] = {}
         self.obstacle: str | None = None
-        self._chances: set[ir.Value | None] = set()
+        self._probabilities: set[ir.Value | None] = set()
         for node in model.graph:
             if any(map(self.of, reads(node))) and not self._visit(node):
                 self.obstacle = f"{describe(node)} depends on the number or order of the tokens"
@@ -53,13 +57,13 @@ class Flow:
     def _visit(self, node: ir.Node) -> bool:
         if is_op(node, "Shape"):
             return True
-        results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+        results = list(filter(is_used, node.outputs))
         seen = all(name_of(v) in self.shapes for v in (*reads(node), node.outputs[0]))
         if node.domain or not seen or (results != [node.outputs[0]] and node.op_type != "Split"):
             return False
-        if self._chances.intersection(node.inputs):
-            if node.op_type in _KEEP_CHANCES:
-                self._chances.add(node.outputs[0])
+        if self._probabilities.intersection(node.inputs):
+            if node.op_type in _KEEP_PROBABILITIES:
+                self._probabilities.add(node.outputs[0])
             elif node.op_type != "MatMul":
                 return False
         if (axes := self._rule(node)) is not None:
@@ -67,115 +71,74 @@ class Flow:
         return axes is not None
 
     def _rule(self, node: ir.Node) -> Axes | None:
-        """The token axes of the result. None if the node would notice a merge."""
-        if node.op_type in ELEMENTWISE:
-            return self._elementwise(node)
-        if node.op_type == "MatMul":
-            return self._product(node)
-        if any(map(self.of, node.inputs[1:])):
+        """The token axes of a node's result, or None if a merge would change that result."""
+        if node.op_type in RESHAPES and not any(map(self.of, node.inputs[1:])):
+            return self._reshaped(required(node, 0), node.outputs[0])
+        if (routes := axis_routes(node, self._shape)) is None:
             return None
-        x, attributes = required(node, 0), node.attributes
-        axes, shape = self.of(x), self._shape(x)
-        rank = len(shape)
+        result: Axes = {}
+        mixed = {}  # These token axes do not pass the node. The keys are (slot, axis).
+        for slot, value in enumerate(node.inputs):
+            for axis, stride in self.of(value).items():
+                if axis in routes.get(slot, ()):
+                    result[routes[slot][axis]] = stride
+                else:
+                    mixed[slot, axis] = stride
+        for slot, route in routes.items():
+            axes, shape = self.of(node.inputs[slot]), self._shape(required(node, slot))
+            for axis, target in route.items():
+                if target in result and shape[axis] > 1 and axes.get(axis) != result[target]:
+                    return self._masked(node)  # This operand tells the positions apart.
+        return self._mixing(node, result, mixed)
+
+    def _masked(self, node: ir.Node) -> Axes | None:
+        """Accept an Add of a mask to attention's scores. The mask must later prove to be zero."""
+        if not is_op(node, "Add") or not is_op(sole_reader(node.outputs[0]), "Softmax"):
+            return None
+        slot = 1 if self.of(node.inputs[0]) else 0
+        scores = required(node, 1 - slot)
+        if self.of(node.inputs[slot]) or self._shape(scores) != self._shape(node.outputs[0]):
+            return None
+        self.masks[name_of(node)] = slot
+        return self.of(scores)
+
+    def _mixing(
+        self, node: ir.Node, result: Axes, mixed: dict[tuple[int, int], int]
+    ) -> Axes | None:
+        """Accept a node across which tokens meet only if it can count a merged token many times."""
+        x = required(node, 0)
+        shape = self._shape(x)
         match node.op_type:
-            case name if name in _RESHAPES:
-                return self._reshaped(axes, shape, self._shape(node.outputs[0]))
-            case name if name in NORMS or name == "Gemm":
-                first = 1 if name == "Gemm" else attributes.get_int("axis", -1) % rank
-                others = [self._shape(v) for v in node.inputs[1 + (name == "Gemm") :] if v]
-                alike = all(math.prod(s[: first - rank]) == 1 for s in others)
-                return (
-                    axes
-                    if alike and max(axes) < first and not attributes.get_int("transA")
-                    else None
-                )
-            case "Softmax" if attributes.get_int("axis", -1) % rank == 3 == rank - 1 and 3 in axes:
+            case "MatMul" if node.inputs[1] in self._probabilities:
+                return None
+            case "MatMul" if x in self._probabilities:
+                return result if list(mixed.values()) == [1, 1] else None
+            case _ if not mixed:
+                return result
+            case "Softmax" if len(shape) == 4 and list(mixed) == [(0, 3)]:
                 self.attentions.add(name_of(node))
-                self._chances.add(node.outputs[0])
-                return axes if (shape[0], shape[3]) == (self.batch, self.count) else None
-            case "Softmax" | "Split":
-                axis = attributes.get_int("axis", -1 if node.op_type == "Softmax" else 0)
-                return None if axis % rank in axes else axes
-            case name if name == "Transpose" or name in REDUCTIONS:
-                return self._moved(node, axes, shape)
-            case "Gather" | "Slice":
-                return self._picked(node, axes, shape)
+                self._probabilities.add(node.outputs[0])
+                return self.of(x) if (shape[0], shape[3]) == (self.batch, self.count) else None
+            case "ReduceMean" if shape[:-1] == (self.batch, self.count) and self.of(x) == {1: 1}:
+                self.means.add(name_of(node))
+                return result
+            case "Gather" | "Slice":  # Only the first few tokens may be read by position.
+                bounds = selected(node, len(shape)) or {}
+                for slot, axis in mixed:
+                    start, end = bounds.get(axis) or (0, 0)
+                    if slot or shape[axis] != self.count or not 0 <= start < end <= self.count // 4:
+                        return None
+                    self.leading = max(self.leading, end)
+                return result
         return None
 
-    def _elementwise(self, node: ir.Node) -> Axes | None:
-        operands = {slot: v for slot, v in enumerate(node.inputs) if v is not None}
-        found = [(self._shape(value), self.of(value)) for value in operands.values()]
-        axes = _broadcast(found, len(self._shape(node.outputs[0])))
-        if axes is None and is_op(node, "Add") and is_op(sole_reader(node.outputs[0]), "Softmax"):
-            slot = int(bool(found[0][1]))
-            shape, own = found[1 - slot]
-            if not found[slot][1] and shape == self._shape(node.outputs[0]):
-                self.masks[name_of(node)] = slot
-                return own
-        return axes
-
-    def _product(self, node: ir.Node) -> Axes | None:
-        a, b = required(node, 0), required(node, 1)
-        left, right = self._shape(a), self._shape(b)
-        if min(len(left), len(right)) < 2 or b in self._chances:
-            return None
-        rows, columns = dict(self.of(a)), dict(self.of(b))
-        summed = rows.pop(len(left) - 1, None), columns.pop(len(right) - 2, None)
-        if summed != ((1, 1) if a in self._chances else (None, None)):
-            return None
-        operands = [((*left[:-1], 1), rows), ((*right[:-2], 1, right[-1]), columns)]
-        return _broadcast(operands, max(len(left), len(right)))
-
-    def _reshaped(self, axes: Axes, old: tuple[int, ...], new: tuple[int, ...]) -> Axes | None:
-        result = {}
-        for axis, step in axes.items():
+    def _reshaped(self, x: ir.Value, y: ir.Value) -> Axes | None:
+        """Tokens survive a reshape if all of them still lie along one axis, at even strides."""
+        old, new, result = self._shape(x), self._shape(y), {}
+        for axis, step in self.of(x).items():
             stride = step * math.prod(old[axis + 1 :])
-            for place, size in enumerate(new):
-                inner = math.prod(new[place + 1 :])
+            for target, size in enumerate(new):
+                inner = math.prod(new[target + 1 :])
                 if stride % inner == 0 and size * inner % (stride * self.count) == 0:
-                    result[place] = stride // inner
-        return result if len(result) == len(axes) else None
-
-    def _moved(self, node: ir.Node, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
-        if (sources := source_axes(node, len(shape))) is None:
-            return None
-        result = {
-            place: axes[at] for place, at in enumerate(sources) if at is not None and at in axes
-        }
-        if len(result) == len(axes):
-            return result
-        self.means.add(name_of(node))
-        plain = len(shape) == 3 and shape[:2] == (self.batch, self.count) and axes == {1: 1}
-        return result if plain and node.op_type == "ReduceMean" else None
-
-    def _picked(self, node: ir.Node, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
-        starts, gather = integers(node, 1), node.op_type == "Gather"
-        along = [node.attributes.get_int("axis", 0)] if gather else integers(node, 3, [0])
-        if along is None or (not gather and self._shape(required(node, 1)) != (len(along),)):
-            return None
-        result = dict(axes)
-        for index, axis in enumerate(each % len(shape) for each in along):
-            if result.pop(axis, None) is None:
-                continue
-            ends = [start + 1 for start in starts or ()] if gather else integers(node, 2)
-            if not starts or not ends or {*(integers(node, 4, [1]) or [0])} != {1}:
-                return None
-            first, end = (min(starts), max(ends)) if gather else (starts[index], ends[index])
-            if shape[axis] != self.count or not 0 <= first < end <= self.count // 4:
-                return None
-            self.leading = max(self.leading, end)
-        more = len(self._shape(node.outputs[0])) - len(shape)
-        return {axis + more * (axis > along[0] % len(shape)): step for axis, step in result.items()}
-
-
-def _broadcast(operands: list[tuple[tuple[int, ...], Axes]], rank: int) -> Axes | None:
-    """None if an operand that holds no tokens along an axis still varies along it."""
-    result = {
-        axis + rank - len(shape): step for shape, axes in operands for axis, step in axes.items()
-    }
-    for shape, axes in operands:
-        for axis, step in result.items():
-            own = axis - rank + len(shape)
-            if own >= 0 and shape[own] > 1 and axes.get(own) != step:
-                return None
-    return result
+                    result[target] = stride // inner
+        return result if len(result) == len(self.of(x)) else None
