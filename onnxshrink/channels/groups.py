@@ -30,16 +30,16 @@ class Tap:
 
     layer: Layer
     axis: int
-    places: Array  #: ``(units, places of each)``
+    places: Array  #: The positions along that axis, as one row for each unit.
 
     @property
     def share(self) -> float:
-        """Of the layer's weights, those that belong to the group."""
+        """The share of the layer's weights that belongs to the group."""
         return self.places.size / self.layer.layout.shape[self.axis]
 
     def inputs(self) -> Array:
-        """The rows of a reader's matrix that each unit feeds: for each place, the whole kernel."""
-        if is_recurrent(self.layer):  # Its directions are groups: see ``Gates``.
+        """The rows of a reader's matrix that each unit feeds: a whole kernel for each position."""
+        if is_recurrent(self.layer):  # Its matrix has one group for each direction.
             return self.places
         layout = self.layer.layout
         offsets = np.arange(0, layout.fan_in, layout.shape[self.axis])
@@ -57,7 +57,7 @@ class Group:
     name: str = ""
     writers: list[Tap] = field(default_factory=list)  #: The layers that compute the units.
     readers: list[Tap] = field(default_factory=list)  #: The layers that sum over them.
-    elements: float = 0  #: Of the tensors that carry them, for one run.
+    elements: float = 0  #: How many activation elements the units account for in one run.
     normalised: bool = False  #: Whether removing a unit changes the others.
     steady: bool = True  #: Whether a unit is constant if its writers' weights are zero.
     blocked: str | None = None  #: Why no unit may go.
@@ -80,7 +80,7 @@ class Channels:
     """The groups of a model's main graph, in the order in which they arise.
 
     Only ``layers`` are sliced: any other layer blocks the groups that it reads. Time is linear in
-    the graph. A copy of the model gives the same groups under the same names.
+    the graph's size. A copy of the model gives the same groups under the same names.
     """
 
     def __init__(self, model: ir.Model, shapes: Shapes, layers: Iterable[Layer]) -> None:
@@ -131,14 +131,14 @@ class Channels:
             for kind, count in zip(*np.unique_counts(self._group[labels]), strict=True):
                 groups[kind].elements += each * count
 
-    def remove(self, doomed: Mapping[str, Array]) -> dict[str, Array]:
-        """Remove units, given by their places in each named group. This spends the object.
+    def remove(self, removed: Mapping[str, Array]) -> dict[str, Array]:
+        """Remove units, given by their places in each named group. Call this only once.
 
         Returns, for each layer that lost output channels, the mask of those that stay.
         """
         alive = np.ones(self._unit.max(initial=-1) + 1, bool)
         for group in self.groups:
-            if len(places := doomed.get(group.name, ())):
+            if len(places := removed.get(group.name, ())):
                 assert group.blocked is None and len(places) < group.size
                 alive[group.units[places]] = False
         editor, outputs = Editor(self._model), {}
@@ -164,7 +164,7 @@ def _components(tracer: Tracer) -> Array:
 
 
 def _units(tracer: Tracer) -> Array:
-    """The unit of each label. A tensor can lose whole slices of one axis only: its longest."""
+    """The unit of each label. A tensor can shrink along only one axis, so its longest is chosen."""
     unit = _components(tracer)
     for labels in tracer.labels.values():
         if len(axes := varying_axes(unit[labels])) > 1:
@@ -175,11 +175,11 @@ def _units(tracer: Tracer) -> Array:
 
 
 def _kinds(tracer: Tracer, unit: Array) -> Array:
-    """The group of each unit, found by summing a random number for each place where it occurs."""
-    sites = [cut.labels for cut in tracer.cuts] + [labels for labels, _ in tracer.pins]
-    marks = np.random.default_rng(0).integers(1 << 63, size=len(sites), dtype=np.uint64)
+    """The group of each unit, found by hashing the cuts and pins in which it occurs."""
+    occurrences = [cut.labels for cut in tracer.cuts] + [labels for labels, _ in tracer.pins]
+    marks = np.random.default_rng(0).integers(1 << 63, size=len(occurrences), dtype=np.uint64)
     sums = np.zeros(unit.max(initial=-1) + 1, np.uint64)
-    for labels, mark in zip(sites, marks, strict=True):
+    for labels, mark in zip(occurrences, marks, strict=True):
         np.add.at(sums, unit[labels].ravel(), mark)
     return np.unique_inverse(sums).inverse_indices
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import CONTRIB, Editor, constant, is_op, operand
+from onnxshrink.graph.edit import CONTRIB, Editor, constant, is_op, operand, required, sole_reader
 
 #: Each element of the result depends only on the same element of the broadcast operands.
 ELEMENTWISE = (
@@ -56,6 +56,11 @@ def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     return value.producer() if value is not None and is_op(value.producer(), *op_types) else None
 
 
+def read_by(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The only reader of a value, if it is one of these standard operators."""
+    return reader if is_op(reader := sole_reader(value), *op_types) else None
+
+
 def integers(node: ir.Node, index: int, default: list[int] | None = None) -> list[int] | None:
     """The numbers in a constant input: ``default`` if it is absent, None if it is computed."""
     value = operand(node, index)
@@ -90,9 +95,12 @@ def selected(node: ir.Node, rank: int) -> dict[int, tuple[int, int] | None] | No
         return {axis: (min(indices), max(indices) + 1 or FAR) if indices else None}
     names = enumerate(("starts", "ends", "axes", "steps"), 1)
     starts, ends, axes, steps = (argument(node, name, slot) for slot, name in names)
-    if axes is None or not (axes or starts):
+    if axes == []:  # A Slice without axes works on as many leading axes as it has starts.
+        count = len(starts) if starts else (required(node, 1).shape or [None])[0]
+        axes = list(range(count)) if isinstance(count, int) else None
+    if axes is None:
         return None
-    axes = [axis % rank for axis in axes or range(len(starts or ()))]
+    axes = [axis % rank for axis in axes]
     if not starts or not ends or steps is None or {*steps} - {1}:
         return dict.fromkeys(axes)
     return dict(zip(axes, zip(starts, ends, strict=True), strict=True))

@@ -11,7 +11,8 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, constant, is_op, required, sole_reader
+from onnxshrink.graph.edit import Editor, constant, required, sole_reader
+from onnxshrink.graph.operators import made_by, permutation, read_by
 from onnxshrink.layers.layer import Kind, Layer
 
 _FUSED_PERMS: dict[tuple[int, ...], tuple[int, ...]] = {
@@ -27,12 +28,11 @@ def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:
             projections[layer.input][layer] = transpose
     for x, found in projections.items():
         readers = [layer.node for layer in found]
-        restore = x.producer()
         if len(found) < 2 or any(node.graph is not editor.model.graph for node in readers):
             continue
-        if restore is not None and is_op(restore, "DequantizeLinear"):
-            # Integer kernels take the codes directly, so the turn goes ahead of the quantizer.
-            quantize = required(restore, 0).producer()
+        if restore := made_by(x, "DequantizeLinear"):
+            # Integer kernels take the codes directly, so the Transpose goes ahead of quantizing.
+            quantize = made_by(restore.inputs[0], "QuantizeLinear", "DynamicQuantizeLinear")
             if quantize is None or not _serves_only(quantize, restore, readers):
                 continue
             x, readers = required(quantize, 0), [quantize]
@@ -40,7 +40,7 @@ def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:
         for node in readers:
             node.replace_input_with(0, turned)
         for layer, transpose in found.items():
-            perm = _FUSED_PERMS[tuple(transpose.attributes.get_ints("perm", ()))]
+            perm = _FUSED_PERMS[permutation(transpose, 4)]
             transpose.attributes["perm"] = ir.AttrInt64s("perm", perm)
             for value in (layer.input, layer.node.outputs[0], layer.output, transpose.inputs[0]):
                 assert value is not None
@@ -48,11 +48,10 @@ def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:
 
 
 def _serves_only(quantize: ir.Node, restore: ir.Node, readers: list[ir.Node]) -> bool:
-    """Whether this is a per-tensor pair of nodes whose result only these readers see."""
+    """Whether the two nodes are a per-tensor QDQ pair whose result only these readers see."""
     scale = constant(restore.inputs[1])
     return (
-        is_op(quantize, "QuantizeLinear", "DynamicQuantizeLinear")
-        and (quantize.op_type != "QuantizeLinear" or (scale is not None and scale.ndim == 0))
+        (quantize.op_type != "QuantizeLinear" or (scale is not None and scale.ndim == 0))
         and sole_reader(quantize.outputs[0]) is restore
         and set(restore.outputs[0].consumers()) == set(readers)
         and not restore.outputs[0].is_graph_output()
@@ -61,14 +60,14 @@ def _serves_only(quantize: ir.Node, restore: ir.Node, readers: list[ir.Node]) ->
 
 def _head_split(layer: Layer) -> ir.Node | None:
     """The Transpose that brings the heads of a layer's output to the front, for a product."""
-    shape, reshape = layer.output.shape, sole_reader(layer.output)
-    if shape is None or len(shape) != 3 or reshape is None or not is_op(reshape, "Reshape"):
+    shape, reshape = layer.output.shape, read_by(layer.output, "Reshape")
+    if shape is None or len(shape) != 3 or reshape is None:
         return None
-    target, transpose = constant(reshape.inputs[1]), sole_reader(reshape.outputs[0])
+    target, transpose = constant(reshape.inputs[1]), read_by(reshape.outputs[0], "Transpose")
     if target is None or len(target) != 4 or target[:2].any() or transpose is None:
         return None
-    reader = sole_reader(transpose.outputs[0])
-    if reader is not None and is_op(reader, "Mul", "Div"):  # The scale of the scores.
-        reader = sole_reader(reader.outputs[0]) if constant(reader.inputs[1]) is not None else None
-    fits = tuple(transpose.attributes.get_ints("perm", ())) in _FUSED_PERMS
-    return transpose if fits and is_op(transpose, "Transpose") and is_op(reader, "MatMul") else None
+    heads = transpose.outputs[0]
+    if (scaling := read_by(heads, "Mul", "Div")) and constant(scaling.inputs[1]) is not None:
+        heads = scaling.outputs[0]  # Exporters may scale the query or key instead of the scores.
+    fuses = permutation(transpose, 4) in _FUSED_PERMS and read_by(heads, "MatMul")
+    return transpose if fuses else None

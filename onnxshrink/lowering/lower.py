@@ -14,6 +14,7 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
+from onnxshrink.graph.operators import MOVERS
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.fake_quant import Kernel
 from onnxshrink.layers.layer import Kind, Layer, find_layers, layers_of
@@ -22,9 +23,6 @@ from onnxshrink.lowering.fusions import guide_fusions
 from onnxshrink.lowering.heads import put_tokens_first
 from onnxshrink.lowering.stored import Stored, flat
 from onnxshrink.utils.arrays import Array
-
-#: Operators across which onnxruntime moves a DequantizeLinear when it loads a model.
-_MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Flatten")
 
 
 def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) -> ir.Model:
@@ -84,7 +82,8 @@ def _shield(editor: Editor, integer: set[ir.Node]) -> None:
         if node in integer or not is_op(node, "Conv", "ConvTranspose", "Gemm"):
             continue
         producer = required(node, 0).producer()
-        while producer is not None and is_op(producer, *_MOVERS):
+        # onnxruntime moves a DequantizeLinear across these operators when it loads a model.
+        while producer is not None and is_op(producer, *MOVERS):
             producer = required(producer, 0).producer()
         if fake_quant.is_simulated(producer):
             node.replace_input_with(0, editor.op(node, "Sum", required(node, 0)))

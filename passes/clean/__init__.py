@@ -26,7 +26,7 @@ from .reshapes import simplify_reshapes
 from .structure import fix_weights, flatten, name_nodes, simplify
 from .tied import tie_weights
 
-#: Rewrites a model in place, and may return a line for each layer that it has changed.
+#: A step rewrites a model in place, and may return a line for each layer that it has changed.
 Step: TypeAlias = Callable[[ir.Model], dict[str, str] | None]
 
 
@@ -61,7 +61,7 @@ class Clean(Pass):
 
 
 def _steps(context: Context) -> list[tuple[str, Step]]:
-    """In order, each with its name for the report."""
+    """The steps in order, each with its name for the report."""
     return [
         ("reading a loop's weights from outside", hoist_invariants),
         ("folding constants", simplify),
@@ -95,7 +95,7 @@ def _applied(model: ir.Model, steps: list[Step]) -> Outcome | None:
 def _all_at_once(
     model: ir.Model, steps: list[tuple[str, Step]], reference: Reference
 ) -> Outcome | None:
-    """One check serves all steps. None if some step is to blame for other outputs."""
+    """Apply all steps and check the outputs once. Returns None if a step has changed them."""
     outcome = _applied(model, [step for _, step in steps])
     # If the model differs even before the steps, its outputs do not repeat from run to run.
     if outcome and (reference.matches(outcome.model) or not reference.matches(model)):

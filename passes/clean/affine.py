@@ -1,7 +1,7 @@
 """Folding per-channel scales and shifts into the layer before them.
 
 If a layer gives ``y = x @ W + b``, and its only reader gives ``g * y + h``, the layer can give
-that itself with ``W * g`` and ``b * g + h``. The readers taken are BatchNormalization in inference
+that itself with ``W * g`` and ``b * g + h``. This covers BatchNormalization in inference
 mode, and Mul, Div, Add and Sub with a constant that is one number or one per channel.
 
 A weight that others read is not scaled, as that would need a copy.
@@ -28,7 +28,7 @@ from onnxshrink.utils.arrays import Array
 
 
 def fold_affine(model: ir.Model) -> dict[str, str]:
-    """Returns what was folded, by layer."""
+    """Fold what follows each layer, and return a line for each layer that has changed."""
     editor = Editor(model)
     changed = {}
     for layer in find_layers(model):
@@ -66,7 +66,7 @@ def _fold(editor: Editor, layer: Layer, reader: ir.Node) -> bool:
         weight = weight * gains.astype(weight.dtype) if scales else weight
         bias = (bias * gain + shift).astype(layer.dtype.numpy())
     if not (np.isfinite(weight).all() and np.abs(bias).max() < 1e4 * (1 + np.abs(weight).max())):
-        return False  # Overflow, or a mask.
+        return False  # The weight would overflow, or the shift is an attention mask.
     if scales:
         assign(layer.weight, weight)
     # The bias goes in first: once the reader is gone, the next Add would pass for it.

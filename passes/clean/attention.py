@@ -1,8 +1,8 @@
 """Writing out onnxruntime's Attention, whose one weight holds three projections.
 
-``softmax(scale * Q K' + masks) V``, where each of Q, K and V becomes a dense layer. Taken are masks
-of lengths, of tokens and of pairs of tokens; causal masking; a bias of the scores; and a KV cache
-that grows. A node with rotary embeddings, a shared cache buffer or another mask stays as it is.
+``softmax(scale * Q K' + masks) V``, where each of Q, K and V becomes a dense layer. This covers
+masks of lengths, of tokens and of pairs of tokens; causal masking; a bias of the scores; and a
+growing KV cache. A node with rotary embeddings, a shared cache buffer or another mask stays.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from onnxshrink.graph.edit import CONTRIB, content, ints, is_constant, name_of, 
 
 from .expand import Expander, Outputs, Rule
 
-_OPSET, _UNSQUEEZE_AXES = 11, 13
+_OPSET = 11
 _BIAS, _MASK, _PAST, _SCORE_BIAS = 2, 3, 4, 5
 _PARTS = ("query", "key", "value")
 _HEADS_FIRST, _TOKENS_LAST, _SWAP = (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2)
@@ -50,7 +50,7 @@ def _attention(e: Expander, node: ir.Node) -> Outputs:
     for addend in filter(None, addends):
         scores = e.op("Add", scores, addend)
     mixed = e.transposed(e.op("MatMul", e.op("Softmax", scores, axis=3), values), _HEADS_FIRST)
-    halves = (e.along("Unsqueeze", each, 0, _UNSQUEEZE_AXES) for each in (keys, values))
+    halves = (e.along("Unsqueeze", each, 0) for each in (keys, values))
     return [e.op("Reshape", mixed, ints(0, 0, sizes[2])), e.op("Concat", *halves, axis=0)]
 
 
@@ -90,7 +90,7 @@ def _padding(e: Expander, mask: ir.Value, tokens: ir.Value, fill: float) -> ir.V
     """What the mask adds to the scores, in a shape that broadcasts over the heads."""
     rank = len(e.shape(mask) or ())
     for _ in range(4 - rank):
-        mask = e.along("Unsqueeze", mask, 1, _UNSQUEEZE_AXES)
+        mask = e.along("Unsqueeze", mask, 1)
     if rank == 1:
         kept = e.op("Less", e.range(tokens), e.op("Cast", mask, to=ir.DataType.INT64))
     else:
@@ -99,11 +99,9 @@ def _padding(e: Expander, mask: ir.Value, tokens: ir.Value, fill: float) -> ir.V
 
 
 def _causal(e: Expander, node: ir.Node, tokens: ir.Value) -> ir.Value:
-    """Hides later tokens even from a query of which the mask hides all earlier ones."""
+    """The causal mask. It outweighs the padding mask, so that no query ever sees a later token."""
     first = e.op("Sub", tokens, e.size(required(node, 0), 1))
-    queries = e.along(
-        "Unsqueeze", e.op("Range", first, tokens, np.array(1, np.int64)), 1, _UNSQUEEZE_AXES
-    )
+    queries = e.along("Unsqueeze", e.op("Range", first, tokens, np.array(1, np.int64)), 1)
     lowest = float(np.finfo(e.dtype.numpy()).min)
     return e.op("Where", e.op("Greater", e.range(tokens), queries), lowest, 0.0)
 

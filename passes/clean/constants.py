@@ -20,14 +20,14 @@ _UNBOUNDED = 1 << 62
 
 
 def fold_constants(model: ir.Model) -> None:
-    """Single nodes first, which also infers shapes; then whole expressions."""
+    """Fold single nodes first, which also infers shapes, and then whole expressions."""
     _fold_nodes(model)
     if _fold_expressions(model):
         _fold_nodes(model)
 
 
 def _bytes(value: ir.Value) -> float:
-    """Infinite if it is not known."""
+    """The size of a tensor, or infinity if it is not known."""
     if value.const_value is not None:
         return value.const_value.nbytes
     if not isinstance(value.type, ir.TensorType):
@@ -40,7 +40,7 @@ def _bytes(value: ir.Value) -> float:
 
 
 def _in_numpy(value: ir.Value) -> bool:
-    """Whether onnxruntime can hand it back."""
+    """Whether onnxruntime can return the value as a NumPy array."""
     return value.dtype is not None and value.dtype.numpy().isbuiltin == 1
 
 
@@ -53,13 +53,13 @@ def _shrinks(nodes: set[ir.Node], results: Iterable[ir.Value]) -> bool:
 
 
 def _fold_nodes(model: ir.Model) -> None:
-    # The library keeps its results in memory, so a big model's weights wait for the next step.
+    # onnxscript keeps its results in memory, so a big model's weights wait for the next step.
     most = LARGE if is_big(model) else math.inf
 
     def should_fold(node: ir.Node) -> bool:
         if node.graph is model.graph and any(most < _bytes(value) for value in node.outputs):
             return False
-        # The library computes these as opset 13 defines them, whatever the model's opset.
+        # onnxscript computes these operators as opset 13 defines them, whatever the model's opset.
         redefined = opset(model) < 13 and is_op(node, "Softmax", "LogSoftmax", "Hardmax")
         plain = len(node.outputs) == 1 and not redefined and not is_op(node, *NEVER_FOLDED)
         return plain and _shrinks({node}, node.outputs)
@@ -70,7 +70,7 @@ def _fold_nodes(model: ir.Model) -> None:
 
 
 def _fold_expressions(model: ir.Model) -> bool:
-    """What pays only as a whole: packed weights shared out, weight norm, an unmerged adapter."""
+    """Fold what shrinks only as a whole: a split of packed weights, weight norm, an adapter."""
     found = [
         results
         for nodes, results in constant_expressions(model)

@@ -20,15 +20,15 @@ from onnxshrink.utils.arrays import Array
 
 
 def drop_dead_channels(model: ir.Model, context: Context) -> dict[str, str]:
-    """Returns a line for each layer that got narrower."""
+    """Drop dead channels until none is left. Returns a line for each layer that got narrower."""
     changed: dict[str, str] = {}
     while any(map(_has_zero_slice, context.layers(model)[0])):
         channels = _channels(model, context)
-        doomed = _settle(model, channels, context)
-        if not doomed:
+        dead = _absorb_dead_units(model, channels, context)
+        if not dead:
             break
         # New biases must be sliced too, so the graph is traced again.
-        narrowed = _channels(model, context).remove(doomed)
+        narrowed = _channels(model, context).remove(dead)
         changed |= dict.fromkeys(narrowed, "constant or unread channels dropped")
     return changed
 
@@ -38,7 +38,7 @@ def _channels(model: ir.Model, context: Context) -> Channels:
 
 
 def _has_zero_slice(layer: Layer) -> bool:
-    """Looks at one line of the weight per axis, and further only where that holds a zero."""
+    """Whether a weight has a slice of zeros. Only slices that start with a zero are read."""
     if layer.kind is Kind.EMBEDDING:
         return False
     weight = content(layer.weight)
@@ -55,27 +55,27 @@ def _all_zero(taps: list[Tap]) -> Array:
     return zero
 
 
-def _settle(model: ir.Model, channels: Channels, context: Context) -> dict[str, Array]:
+def _absorb_dead_units(model: ir.Model, channels: Channels, context: Context) -> dict[str, Array]:
     """The units to remove from each group. What they gave their readers moves into biases."""
     groups = [group for group in channels.groups if not (group.blocked or group.normalised)]
     constant = {group: _all_zero(group.writers) & group.steady for group in groups}
     taps = [tap for group in groups if constant[group].any() for tap in group.readers]
     cache = ActivationCache(model, context.job.validation.samples.head(1))
     inputs = dict(zip(taps, cache.fetch(*(tap.layer.input for tap in taps)), strict=True))
-    editor, doomed = Editor(model), {}
+    editor, dead = Editor(model), {}
     for group in groups:
         levels = {tap: _levels(tap, inputs[tap][0]) for tap in group.readers if tap in inputs}
         for level in levels.values():
             constant[group] &= np.isfinite(level).all(axis=(0, 2))
         if len(units := _aligned(group, constant[group] | _all_zero(group.readers))):
-            doomed[group.name] = units
+            dead[group.name] = units
             for tap, level in levels.items():
                 _absorb(editor, tap, level, units[constant[group][units]])
-    return doomed
+    return dead
 
 
 def _aligned(group: Group, dead: Array) -> Array:
-    """A width that suits the kernels stays one that does: a narrower one would be slower."""
+    """The dead units to remove. An aligned width stays aligned, or its kernels would slow down."""
     step = group.step(cost.ALIGNMENT)
     step = 1 if group.size % step else step
     count = min(int(dead.sum()), group.size - 1)

@@ -11,13 +11,14 @@ import onnx_ir as ir
 
 from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, content, ints, is_op, name_of, operand, remove_unused
+from onnxshrink.graph.operators import INPUTS_SINCE, is_used
 from onnxshrink.io.opset import opset
 from onnxshrink.layers.layer import layers_of
 from onnxshrink.utils.arrays import Array, Shapes
 
 from .structure import simplify
 
-#: A value for each output of the node, or None to leave the node as it is.
+#: A rule returns a value for each output of the node, or None to leave the node as it is.
 Outputs: TypeAlias = Sequence[ir.Value | None] | None
 Rule: TypeAlias = Callable[["Expander", ir.Node], Outputs]
 
@@ -32,7 +33,7 @@ class Expander:
         self._node: ir.Node
 
     def apply(self, rules: Mapping[tuple[str, str], Rule]) -> dict[str, str]:
-        """``rules`` go by domain and operator. Returns a line for each layer that is replaced."""
+        """Apply rules, keyed by domain and operator. Returns a line for each replaced layer."""
         model = self._editor.model
         nodes = [node for node in model.graph.all_nodes() if (node.domain, node.op_type) in rules]
         changed = {}
@@ -40,7 +41,7 @@ class Expander:
             node, holds_weight = self._node, bool(layers_of(self._node))
             if self._replace(rules[node.domain, node.op_type](self, node)) and holds_weight:
                 changed[name_of(node)] = f"{node.op_type} written as plain operators"
-        remove_unused(model)  # With what a rule has written for a node that then stayed.
+        remove_unused(model)  # This also drops what a rule wrote for a node that then stayed.
         if any(node.graph is None for node in nodes):
             simplify(model)
         return changed
@@ -48,7 +49,7 @@ class Expander:
     def _replace(self, outputs: Outputs) -> bool:
         """A node stays if it has an output that is read and that the rule does not give."""
         given = dict(zip(self._node.outputs, outputs or (), strict=False))
-        pairs = [(v, given.get(v)) for v in self._node.outputs if v.uses() or v.is_graph_output()]
+        pairs = [(v, given.get(v)) for v in self._node.outputs if is_used(v)]
         if any(new is None for _, new in pairs):
             return False
         for old, new in pairs:
@@ -67,11 +68,9 @@ class Expander:
         )
         return self._editor.op(self._node, op_type, *operands, **attributes)
 
-    def along(
-        self, op_type: str, x: ir.Value, axis: int, since: int, **attributes: Any
-    ) -> ir.Value:
-        """An operator whose axes are an input from the opset ``since`` on."""
-        if self.opset < since:
+    def along(self, op_type: str, x: ir.Value, axis: int, **attributes: Any) -> ir.Value:
+        """An operator along one axis, which the opset takes as an attribute or as an input."""
+        if self.opset < INPUTS_SINCE[op_type]:
             return self.op(op_type, x, axes=[axis], **attributes)
         return self.op(op_type, x, ints(axis), **attributes)
 
@@ -86,13 +85,13 @@ class Expander:
         return self.op("Range", np.array(0, np.int64), end, np.array(1, np.int64))
 
     def once(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
-        """What ``make`` has computed for this key in the present graph."""
+        """The result of ``make``, which is called once for each key in each graph."""
         if (key, self._node.graph) not in self._made:
             self._made[key, self._node.graph] = make()
         return self._made[key, self._node.graph]
 
     def part(self, weight: ir.Value, key: str, cut: Callable[[Array], Array]) -> ir.Value:
-        """A constant cut from ``weight``, which goes by its names. All readers share it."""
+        """A constant cut from ``weight`` that inherits its names. All readers share it."""
         if (weight, key) not in self._made:
             array, hint = cut(content(weight)), f"{name_of(weight)}/{key}"
             part = self._made[weight, key] = self._editor.constant(weight.graph, array, hint)
@@ -111,7 +110,7 @@ class Expander:
         return found if found is not None and found.is_floating_point() else ir.DataType.FLOAT
 
     def shape(self, value: ir.Value) -> Sequence[int | ir.SymbolicDim] | None:
-        """As one run shows it or, inside a subgraph, as it is annotated."""
+        """A value's shape as one run shows it or, inside a subgraph, as it is annotated."""
         return self._observed.get(name_of(value), None if value.shape is None else value.shape.dims)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Writing out the operators that onnxruntime and its transformer optimizer have fused.
 
 Their weights then are ordinary layers, and onnxruntime fuses the plain forms again when it loads
-the model. Taken are FusedConv, FusedGemm and FusedMatMul; the GELUs; the layer norms that add a
+the model. This covers FusedConv, FusedGemm and FusedMatMul; the GELUs; the layer norms that add a
 skip, that are simplified, or that stand in an opset without them; and EmbedLayerNormalization.
 A norm whose mean or deviation is read stays as it is.
 """
@@ -19,11 +19,10 @@ from onnxshrink.graph.edit import CONTRIB, operand, required
 
 from .expand import Expander, Outputs, Rule
 
-#: The opsets from which on these operators have the form that is written here.
-_RANGE, _CLIP_INPUTS, _SUM_AXES, _LAYER_NORM, _MEAN_AXES = 11, 11, 13, 17, 18
-_ERF = 9
-_PARAMETERS = {"Clip": ("min", "max")}  # Of any other activation: alpha, then beta.
-_EPSILON = 1e-12  # The default of the com.microsoft norms.
+#: From these opsets on, the operators have the form that is written here.
+_ERF, _RANGE, _CLIP_INPUTS, _LAYER_NORM = 9, 11, 11, 17
+_PARAMETERS = {"Clip": ("min", "max")}  # Any other activation takes alpha, then beta.
+_EPSILON = 1e-12  # The com.microsoft norms default to this.
 
 
 def _plus(e: Expander, x: ir.Value, addend: ir.Value | None) -> ir.Value:
@@ -46,9 +45,8 @@ def _unactivated(e: Expander, node: ir.Node, op_type: str) -> ir.Value:
 def _conv(e: Expander, node: ir.Node) -> Outputs:
     names = _PARAMETERS.get(node.attributes.get_string("activation", ""), ("alpha", "beta"))
     parameters = dict(zip(names, node.attributes.get_floats("activation_params", ()), strict=False))
-    return _activated(
-        e, node, _plus(e, _unactivated(e, node, "Conv"), operand(node, 3)), parameters
-    )
+    total = _plus(e, _unactivated(e, node, "Conv"), operand(node, 3))
+    return _activated(e, node, total, parameters)
 
 
 def _gemm(e: Expander, node: ir.Node) -> Outputs:
@@ -74,10 +72,8 @@ def _matmul(e: Expander, node: ir.Node) -> Outputs:
         if swapped:
             perm[-2:] = perm[-2:][::-1]
         operands.append(e.transposed(x, perm))
-    product, alpha = (
-        e.op("MatMul", *operands, name=node.name),
-        node.attributes.get_float("alpha", 1),
-    )
+    product = e.op("MatMul", *operands, name=node.name)
+    alpha = node.attributes.get_float("alpha", 1)
     return [product if alpha == 1 else e.op("Mul", product, alpha)]
 
 
@@ -114,8 +110,8 @@ def _normalised(
     if narrow:
         x = e.op("Cast", x, to=ir.DataType.FLOAT)
     if centres:
-        x = e.op("Sub", x, e.along("ReduceMean", x, -1, _MEAN_AXES))
-    variance = e.along("ReduceMean", e.op("Pow", x, np.array(2, dtype)), -1, _MEAN_AXES)
+        x = e.op("Sub", x, e.along("ReduceMean", x, -1))
+    variance = e.along("ReduceMean", e.op("Pow", x, np.array(2, dtype)), -1)
     x = e.op("Div", x, e.op("Sqrt", e.op("Add", variance, np.array(epsilon, dtype))))
     if narrow:
         x = e.op("Cast", x, to=gain.dtype)
@@ -123,7 +119,7 @@ def _normalised(
 
 
 def _norm(e: Expander, node: ir.Node) -> Outputs:
-    """onnxruntime puts these in the standard domain, where no other tool knows them."""
+    """onnxruntime puts these norms in the standard domain, where no other tool knows them."""
     standard = node.op_type == "LayerNormalization" and e.opset >= _LAYER_NORM
     gain = required(node, 1)
     if standard or gain.shape is None or len(gain.shape) != 1:
@@ -154,7 +150,7 @@ def _embedding(e: Expander, node: ir.Node) -> Outputs:
     lengths = None
     if mask is not None:
         kept = e.op("Cast", e.op("Equal", mask, np.array(1, np.int32)), to=ir.DataType.INT32)
-        lengths = e.along("ReduceSum", kept, 1, _SUM_AXES, keepdims=0)
+        lengths = e.along("ReduceSum", kept, 1, keepdims=0)
     return [_normalised(e, node, total, required(node, 5), required(node, 6)), lengths, total]
 
 

@@ -1,4 +1,4 @@
-"""Weights that a Loop or Scan carries from step to step unchanged, as TensorFlow's loops do.
+"""Hoisting the weights that a Loop or Scan carries along unchanged, as TensorFlow's loops do.
 
 The body then reads them from outside, which shows its products to be layers, and lets
 onnxruntime pack them once.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_constant, is_op, required
+from onnxshrink.graph.operators import made_by
 from onnxshrink.io.opset import opset
 
 
@@ -22,7 +23,7 @@ def hoist_invariants(model: ir.Model) -> None:
 
 
 def _hoist(loop: ir.Node, states: int, first_input: int, first_output: int) -> None:
-    """The states start at these places among the body's inputs and outputs."""
+    """Hoist a loop's constant states. The states start at these inputs and outputs of the body."""
     body = loop.attributes["body"].as_graph()
     for state in reversed(range(states)):
         place = first_input + state
@@ -40,8 +41,7 @@ def _hoist(loop: ir.Node, states: int, first_input: int, first_output: int) -> N
 
 
 def _source(value: ir.Value) -> ir.Value:
-    node = value.producer()
-    return _source(required(node, 0)) if node is not None and is_op(node, "Identity") else value
+    return _source(required(node, 0)) if (node := made_by(value, "Identity")) else value
 
 
 def _without(loop: ir.Node, place: int, state: int) -> ir.Node:

@@ -1,13 +1,14 @@
-"""Spelling pools so that they can reach integer kernels.
+"""Rewriting pools so that they can reach integer kernels.
 
-A mean over all spatial axes becomes GlobalAveragePool, and dilations of one are left unsaid.
+A mean over all spatial axes becomes GlobalAveragePool, and dilations of one are dropped.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, constant, is_op, operand, required
+from onnxshrink.graph.edit import Editor, is_op, required
+from onnxshrink.graph.operators import argument
 
 
 def normalise_pools(model: ir.Model) -> None:
@@ -17,8 +18,7 @@ def normalise_pools(model: ir.Model) -> None:
             del node.attributes["dilations"]
         if not is_op(node, "ReduceMean"):
             continue
-        x, given = required(node, 0), constant(operand(node, 1))
-        axes = node.attributes.get_ints("axes", ()) if given is None else given.tolist()
+        x, axes = required(node, 0), argument(node, "axes", 1) or ()
         if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4:
             continue
         if sorted(axis % 4 for axis in axes) == [2, 3]:

@@ -31,9 +31,9 @@ from .picks import Needs, Pick, needs, selection
 
 @dataclass
 class _Plan:
-    #: The tensors that shrink, last first, and the part of each that remains.
+    #: The part that remains of each tensor that shrinks, from the last tensor to the first.
     narrowed: dict[ir.Value, Pick] = field(default_factory=dict)
-    #: What the selections, and the producers of those tensors, read.
+    #: What each selection, and each producer of a narrowed tensor, reads.
     reads: dict[ir.Node, Needs] = field(default_factory=dict)
 
 

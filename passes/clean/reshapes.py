@@ -1,4 +1,4 @@
-"""Simplifying the plumbing with which exporters write attention.
+"""Simplifying the reshapes and guards with which exporters write attention.
 
 - A computed Reshape target becomes a constant, if each size is provably a number or the input's.
 - Merging the leading axes, swapping the last two and splitting again becomes one Transpose.
@@ -11,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.dims import product
-from onnxshrink.graph.edit import Editor, constant, is_op, remove_unused, required
+from onnxshrink.graph.edit import Editor, constant, ints, is_op, remove_unused, required
+from onnxshrink.graph.operators import made_by, permutation
 from onnxshrink.graph.symbolic import SymbolicShapes
 
 
@@ -36,44 +37,38 @@ def _fix_target(editor: Editor, node: ir.Node, shapes: SymbolicShapes) -> None:
     ]
     if -1 not in target:
         node.attributes.pop("allowzero", None)
-        node.replace_input_with(1, editor.constant(node.graph, np.array(target, np.int64), "shape"))
+        node.replace_input_with(1, editor.constant(node.graph, ints(*target), "shape"))
         x.shape = x.shape or ir.Shape([dim.number for dim in before])
 
 
 def _join_swap(editor: Editor, split: ir.Node, shapes: SymbolicShapes) -> bool:
-    swap = required(split, 0).producer()
-    if swap is None or not is_op(swap, "Transpose"):
-        return False
-    merge = required(swap, 0).producer()
-    if merge is None or not is_op(merge, "Reshape"):
+    """Replace Reshape, Transpose and Reshape with one Transpose, if that is all they do."""
+    swap = made_by(split.inputs[0], "Transpose")
+    if swap is None or (merge := made_by(swap.inputs[0], "Reshape")) is None:
         return False
     x = required(merge, 0)
     whole, merged, result = (shapes.of(v) for v in (x, merge.outputs[0], split.outputs[0]))
-    if whole is None or len(whole) < 3 or tuple(swap.attributes.get_ints("perm", ())) != (0, 2, 1):
+    if whole is None or len(whole) < 3 or permutation(swap, 3) != (0, 2, 1):
         return False
     *lead, rows, columns = whole
     if merged != (product(lead), rows, columns) or result != (*lead, columns, rows):
         return False
     perm = [*range(len(lead)), len(lead) + 1, len(lead)]
-    if (earlier := x.producer()) is not None and is_op(earlier, "Transpose"):
-        first = earlier.attributes.get_ints("perm", range(len(perm))[::-1])
-        x, perm = required(earlier, 0), [first[axis] for axis in perm]
+    if earlier := made_by(x, "Transpose"):
+        x, perm = required(earlier, 0), [permutation(earlier, len(perm))[axis] for axis in perm]
     editor.replace(split.outputs[0], editor.op(split, "Transpose", x, perm=perm))
     return True
 
 
 def _guards_nothing(where: ir.Node) -> bool:
-    test, chances = required(where, 0).producer(), required(where, 2)
-    if test is None or not is_op(test, "IsNaN") or test.inputs[0] is not chances:
+    """Whether this Where replaces the NaNs of a Softmax that cannot give any."""
+    test, softmax = made_by(where.inputs[0], "IsNaN"), made_by(where.inputs[2], "Softmax")
+    if test is None or softmax is None or test.inputs[0] is not where.inputs[2]:
         return False
-    softmax, fill = chances.producer(), constant(where.inputs[1])
-    if softmax is None or not is_op(softmax, "Softmax") or fill is None or fill.ndim:
+    add, fill = made_by(softmax.inputs[0], "Add"), constant(where.inputs[1])
+    if add is None or fill is None or fill.ndim or where.outputs[0].is_graph_output():
         return False
-    add = required(softmax, 0).producer()
-    if add is None or not is_op(add, "Add") or where.outputs[0].is_graph_output():
-        return False
-    scores, mask = (required(add, index).producer() for index in range(2))
-    if mask is None or not is_op(scores, "MatMul") or not is_op(mask, "Where"):
+    if not made_by(add.inputs[0], "MatMul") or (mask := made_by(add.inputs[1], "Where")) is None:
         return False
     # In float16, the lowest number plus a score overflows.
     choices = (constant(value) for value in mask.inputs[1:])

@@ -1,4 +1,4 @@
-"""The clean-up that libraries do, set up so that it neither changes results nor grows the file."""
+"""The clean-up that onnx-ir offers, set up so that it keeps results and does not grow files."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _forget_sizes(model: ir.Model) -> None:
 
 
 def fix_weights(model: ir.Model, fed: Container[str]) -> int:
-    """Take weights off the list of inputs, and leave the defaults. Returns how many went."""
+    """Take weights off the list of inputs, but not true defaults. Returns how many went."""
     weights = listed_weights(model, fed)
     for value in weights:
         model.graph.inputs.remove(value)

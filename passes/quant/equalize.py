@@ -231,9 +231,8 @@ def _gains(node: ir.Node | None, rank: int, axis: int, channels: int) -> list[tu
     last = axis == -1 or rank == 2
     if node is None:
         return []
-    if (last and is_op(node, "LayerNormalization")) or (
-        axis == 1 and is_op(node, "BatchNormalization")
-    ):
+    layer_norm = last and is_op(node, "LayerNormalization")
+    if layer_norm or (axis == 1 and is_op(node, "BatchNormalization")):
         given = [index for index in (1, 2) if operand(node, index) is not None]
         return found if len(found := vectors(node, given)) == len(given) else []
     if last and is_op(node, "Mul"):

@@ -1,4 +1,4 @@
-"""Where static activations are quantized.
+"""Choosing the activations that get a QDQ pair with a static range.
 
 An integer Conv needs its output quantized as well as its input. Between two such layers, the
 operators that have integer kernels join in, so that the data stays uint8 throughout a *region*.
@@ -16,21 +16,22 @@ import onnx_ir as ir
 from scipy.cluster.hierarchy import DisjointSet
 
 from onnxshrink.graph.edit import Editor, is_op, name_of, required, sole_reader
+from onnxshrink.graph.operators import MOVERS
 from onnxshrink.layers import cost, fake_quant
 from onnxshrink.layers.layer import Kind, Layer
 from onnxshrink.lowering.lower import is_dilated_average
 from onnxshrink.solve.ranges import ActivationGrid
 from onnxshrink.utils.arrays import Shapes
 
-#: These pass codes through unchanged, so their output keeps the grid of their input.
-_MOVERS = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split")
+#: These operators have integer kernels whose output has a range of its own.
 _COMPUTERS = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
 
 
 def _is_mover(node: ir.Node) -> bool:
+    """Whether a node passes codes on unchanged, so that its output keeps its input's range."""
     if is_op(node, "Resize"):
         return node.attributes.get_string("mode", "nearest") == "nearest"
-    return is_op(node, *_MOVERS) and (len(node.outputs) == 1 or node.op_type == "Split")
+    return is_op(node, "Split") or (is_op(node, *MOVERS) and len(node.outputs) == 1)
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
@@ -60,8 +61,8 @@ class Regions:
         self._layers = {layer.node: layer for layer in layers}
         #: For each quantized tensor, the one whose range it takes.
         self.roots = {layer.input: layer.input for layer in self._layers.values()}
-        self._nodes: dict[ir.Node, None] = {}  # All that run on integers.
-        self._made: set[ir.Value] = set()  # The tensors that leave such a node as codes.
+        self._nodes: dict[ir.Node, None] = {}  # These nodes run on integers.
+        self._made: set[ir.Value] = set()  # These tensors leave an integer kernel as codes.
         wanted = self._wanted(model)
         for node in model.graph:
             if layer := self._layers.get(node):
@@ -90,7 +91,8 @@ class Regions:
     def rectified_sums(self) -> Iterator[tuple[str, str]]:
         """The names of each operand of an Add that a Relu follows, and of the other operand.
 
-        Below minus the other's largest value, the first makes no difference.
+        Where the first is below minus the other's maximum, the Relu gives zero, so its range can
+        end there.
         """
         for node in self._nodes:
             bounds = fake_quant.clamp_bounds(sole_reader(node.outputs[0]))
@@ -131,7 +133,7 @@ class Regions:
             parameters[root] = scale, zero
         for value, root in self.roots.items():
             codes, restored = fake_quant.quantize_static(editor, value, *parameters[root])
-            if value in self._made:  # Its kernel fuses only if the codes are all that is read.
+            if value in self._made:  # The producer fuses only if nothing reads its float result.
                 editor.replace(value, restored, keep=[codes.producer()])
                 continue
             for node, index in list(value.uses()):

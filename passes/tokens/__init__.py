@@ -12,12 +12,12 @@ from onnxshrink.search.driver import Moves, SearchedPass
 from onnxshrink.search.tradeoff import Plan
 
 from .amounts import Amounts
+from .merge_points import NO_ATTENTION, Stream, find_stream
 from .rewrite import with_merges
-from .sites import NO_ATTENTION, Stream, find_stream
 
 #: The share of the tokens that is kept when no budget can decide.
 DEFAULT_KEEP = 0.7
-_FIRST_GUESS = 0.08**2  # Damage: the squared relative error at the outputs.
+_FIRST_GUESS = 0.08**2  # This estimated error is the outputs' squared relative error.
 _NO_DATA = "noise cannot vouch for a merge: give keep, or --data"
 _NO_SMALLER = "merging saves no bytes: give keep, or --goal speed"
 _SEES_ALL = "not behind a merge"
@@ -43,7 +43,7 @@ class Tokens(SearchedPass):
         stream, names = find_stream(model, context), [layer.name for layer in find_layers(model)]
         if isinstance(stream, str):
             return {} if stream == NO_ATTENTION else dict.fromkeys(names, stream)
-        behind = {layer.name for layer in stream.layers_from(next(iter(stream.sites)))}
+        behind = {layer.name for layer in stream.layers_from(next(iter(stream.points)))}
         return {name: None if name in behind else _SEES_ALL for name in names}
 
     def moves(self, model: ir.Model, context: Context) -> Moves[float]:
@@ -60,15 +60,15 @@ class Tokens(SearchedPass):
         if self.adapts() and (context.budget is not None or context.job.settings.goal == "size"):
             return super().run(model, context)
         stream = find_stream(model, context)
-        self.check_plan(() if isinstance(stream, str) else stream.sites)
+        self.check_plan(() if isinstance(stream, str) else stream.points)
         if isinstance(stream, str):
             return _unchanged(model, stream)
         amounts = Amounts(stream)
         if self.plan is not None:
             return _build(model, stream, amounts.planned(self.plan))
         curve = amounts.curve(context, for_speed=False)
-        for point in range(curve.top + 1):
-            counts = amounts.counts(curve.plan(point))
+        for index in range(curve.top + 1):
+            counts = amounts.counts(curve.plan(index))
             if (kept := amounts.kept(counts)) <= (self.keep or DEFAULT_KEEP):
                 return _build(model, stream, counts)
         outcome = _build(model, stream, counts)
@@ -86,8 +86,8 @@ def _build(model: ir.Model, stream: Stream, counts: Plan[int]) -> Outcome:
         return _unchanged(model, "no merge pays within the amount or the budget")
     changed = {
         layer.name: f"{count} of {stream.flow.count} tokens"
-        for site, count in counts.items()
-        for layer in stream.layers_from(site)
+        for point, count in counts.items()
+        for layer in stream.layers_from(point)
     }
     rest = [layer.name for layer in find_layers(model) if layer.name not in changed]
     merged = with_merges(stream, counts)

@@ -12,8 +12,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnxshrink.graph.axes import axis_routes
-from onnxshrink.graph.edit import describe, is_op, name_of, required, sole_reader
-from onnxshrink.graph.operators import RESHAPES, is_used, selected
+from onnxshrink.graph.edit import describe, is_op, name_of, required
+from onnxshrink.graph.operators import RESHAPES, is_used, read_by, selected
 from onnxshrink.graph.segment import reads
 from onnxshrink.utils.arrays import Shapes
 
@@ -93,7 +93,7 @@ class Flow:
 
     def _masked(self, node: ir.Node) -> Axes | None:
         """Accept an Add of a mask to attention's scores. The mask must later prove to be zero."""
-        if not is_op(node, "Add") or not is_op(sole_reader(node.outputs[0]), "Softmax"):
+        if not is_op(node, "Add") or not read_by(node.outputs[0], "Softmax"):
             return None
         slot = 1 if self.of(node.inputs[0]) else 0
         scores = required(node, 1 - slot)

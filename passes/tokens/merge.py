@@ -1,4 +1,4 @@
-"""One merge, as standard operators.
+"""One step of token merging (ToMe), written as standard operators.
 
 Tokens are dealt alternately into sources and targets. Each source finds the target that is most
 like it, and those with the best matches are averaged into theirs.
@@ -18,7 +18,7 @@ from onnxshrink.graph.edit import Editor, ints
 @dataclass(frozen=True)
 class Merged:
     count: int
-    #: ``[batch, count, 1]``: how many of the original tokens each stands for. None if all for one.
+    #: How many original tokens each token stands for, as ``[batch, count, 1]``. None means one.
     sizes: ir.Value | None = None
 
 
@@ -35,7 +35,7 @@ def merge(
     leading: int,
     count: int,
 ) -> tuple[ir.Value, Merged]:
-    """Bring ``x`` down to ``count`` tokens by their likeness in ``seen``. The leading ones stay."""
+    """Bring ``x`` down to ``count`` tokens by their similarity in ``seen``, sparing ``leading``."""
     op, gone = partial(editor.op, before), state.count - count
     n_sources = most_merged(state.count, leading)
     n_targets = state.count - leading - n_sources
@@ -51,9 +51,9 @@ def merge(
 
     unit = op("LpNormalization", seen, axis=2, p=2)
     sources, targets = (part(unit, start, step=2) for start in (leading + 1, leading))
-    likeness = op("MatMul", sources, turned(targets))
-    partners = op("ArgMax", likeness, axis=2)
-    best = op("GatherElements", likeness, partners, axis=2)
+    similarity = op("MatMul", sources, turned(targets))
+    partners = op("ArgMax", similarity, axis=2)
+    best = op("GatherElements", similarity, partners, axis=2)
     order = editor.node(before, "TopK", [best, ints(n_sources)], axis=1, outputs=2).outputs[1]
     places = op("Add", op("Mul", order, ints(2)), ints(leading + 1))
     leaving, staying = part(places, 0, gone), part(places, gone)

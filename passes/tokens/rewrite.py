@@ -13,13 +13,13 @@ from onnxshrink.graph.operators import ELEMENTWISE, NORMS
 from onnxshrink.graph.segment import ancestors
 
 from .merge import Merged, merge
-from .sites import Site, Stream
+from .merge_points import MergePoint, Stream
 
 
 def with_merges(stream: Stream, counts: Mapping[str, int]) -> ir.Model:
-    """A copy of the model in which so many tokens are left at each of these sites."""
+    """A copy of the model in which each merge point leaves the given number of tokens."""
     rewriter = _Rewriter(stream)
-    todo = {stream.sites[name].tokens: (stream.sites[name], n) for name, n in counts.items()}
+    todo = {stream.points[name].tokens: (stream.points[name], n) for name, n in counts.items()}
     nodes = list(rewriter.model.graph)
     for node, following in zip(nodes, [*nodes[1:], None], strict=True):
         rewriter.adapt(node)
@@ -39,10 +39,10 @@ class _Rewriter:
         #: The tensors that have lost tokens, and how many each still has.
         self._counts: dict[ir.Value | None, int] = {}
 
-    def merge(self, before: ir.Node, site: Site, count: int) -> None:
-        x = self._values[site.tokens]
+    def merge(self, before: ir.Node, point: MergePoint, count: int) -> None:
+        x = self._values[point.tokens]
         uses = [use for use in x.uses() if not is_op(use.node, "Shape")]
-        seen = self._as_seen(before, x, self._values[site.seen])
+        seen = self._as_seen(before, x, self._values[point.seen])
         merged, self._state = merge(
             self._editor, before, x, seen, self._state, self._flow.leading, count
         )
@@ -74,7 +74,7 @@ class _Rewriter:
         if sizes is None or self._counts.keys().isdisjoint(node.inputs):
             return
         x = required(node, 0)
-        if node.op_type == "Shape":  # What follows from it, such as attention's scale, must stay.
+        if node.op_type == "Shape":  # Numbers derived from it, like attention's scale, must stay.
             rank = len(flow.shapes[name_of(x)])
             report_old_shape(editor, node, rank, flow.of(x), flow.count, self._counts[x])
         elif node.op_type == "Reshape":
@@ -89,9 +89,8 @@ class _Rewriter:
             node.replace_input_with(0, editor.op(node, "Add", x, self._bias))
         elif name in flow.means:
             share = np.array(self._state.count / flow.count, np.float32)
-            node.replace_input_with(
-                0, editor.op(node, "Mul", x, editor.op(node, "Mul", sizes, share))
-            )
+            weights = editor.op(node, "Mul", sizes, share)
+            node.replace_input_with(0, editor.op(node, "Mul", x, weights))
         for value in filter(flow.of, node.outputs):
             self._counts[value] = self._state.count
             if value.shape is not None:
@@ -104,11 +103,11 @@ class _Rewriter:
         return size // self._flow.count * self._state.count if isinstance(size, int) else None
 
     def _retarget(self, node: ir.Node) -> None:
-        """Spell the target out: 0 copies a size of the input, and -1 stands for the batch's."""
+        """Give a Reshape a constant target: 0 copies a size, and -1 varies with the batch."""
 
         def sizes(value: ir.Value) -> list[tuple[int, int, bool]]:
             name = name_of(value)
-            if name not in self._flow.shapes:  # The result of a merge.
+            if name not in self._flow.shapes:  # A merge made this tensor after the trace.
                 return []
             both = enumerate(zip(self._flow.shapes[name], self._doubled[name], strict=True))
             return [(one, two, axis in self._flow.of(value)) for axis, (one, two) in both]
@@ -118,7 +117,9 @@ class _Rewriter:
             one, two, tokens = size
             if old[axis : axis + 1] == [size] and (tokens or axis == 0):
                 target.append(0)
+            elif one != two:
+                target.append(-1)
             else:
-                target.append(-1 if one != two else (tokens and self._shrunk(one)) or one)
+                target.append((self._shrunk(one) or one) if tokens else one)
         node.attributes.pop("allowzero", None)
         self._editor.set_constant(node, 1, ints(*target))

@@ -20,7 +20,7 @@ def patches(seed, count=48, noise=0.0):
     return {"x": (x + noise * rng.standard_normal(x.shape)).astype(np.float32)}
 
 
-def vit(head="first", mask=None, batch="N", length=PATCHES, opset=17, blocks=3):
+def vit(head="first", mask=None, batch="N", length=PATCHES, opset=17, blocks=3, joined=False):
     b = Builder(0)
     x = b.feed("x", patches(0)["x"], (batch, length, WIDTH))
     count = PATCHES + 2 if length == PATCHES else 0
@@ -56,7 +56,10 @@ def vit(head="first", mask=None, batch="N", length=PATCHES, opset=17, blocks=3):
         h = b.op("Transpose", b.op("MatMul", chances, heads(h, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
         h = b.op("Reshape", h, b.op("Shape", x))
         x = b.op("Add", x, dense(h, WIDTH, WIDTH))
-        x = b.op("Add", x, dense(b.op("Relu", dense(norm(x), WIDTH, 128)), 128, WIDTH))
+        h = b.op("Relu", dense(norm(x), WIDTH, 128))
+        if joined:
+            h = b.op("Concat", h, b.op("LogSoftmax", h, axis=-1), axis=-1)
+        x = b.op("Add", x, dense(h, 256 if joined else 128, WIDTH))
     if head == "all":
         b.op("Identity", x, out="y")
         return b.finish(opset, y=(batch, count, WIDTH))[0]
@@ -81,7 +84,15 @@ def kept(result):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"head": "second"}, {"head": "mean"}, {"mask": "zero"}, {"batch": 1}, {"opset": 11}],
+    [
+        {},
+        {"head": "second"},
+        {"head": "mean"},
+        {"mask": "zero"},
+        {"batch": 1},
+        {"opset": 11},
+        {"joined": True},
+    ],
     ids=str,
 )
 def test_merging_equal_tokens_changes_nothing(options):
@@ -118,8 +129,8 @@ def test_the_budget_decides_and_a_recipe_repeats_it(tmp_path):
 
 def test_a_plan_is_checked():
     model = vit()
-    site = next(iter(shrunk(model, "tokens:keep=0.5").report.passes[1].changed))
-    for plan, message in (({site: 3}, "from 26 to 50"), ({"nowhere": 30}, "not in this model")):
+    point = next(iter(shrunk(model, "tokens:keep=0.5").report.passes[1].changed))
+    for plan, message in (({point: 3}, "from 26 to 50"), ({"nowhere": 30}, "not in this model")):
         with pytest.raises(onnxshrink.UsageError, match=message):
             shrunk(model, [Tokens().following(plan)])
 

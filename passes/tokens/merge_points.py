@@ -23,35 +23,35 @@ from ..gridding import require_opset
 from .axes import Flow
 
 _OPSET = 13
-_FEWEST = 8  # Tokens.
+_FEWEST_TOKENS = 8
 NO_ATTENTION = "no attention that is written out with a Softmax"
 _BYPASSED = "no tensor alone carries the tokens, as with a padding mask or a single block"
 
 
 @dataclass(frozen=True)
-class Site:
-    """A place to merge at. It goes by the name of the first layer behind it."""
+class MergePoint:
+    """A tensor at which tokens can merge. It is named after the first layer behind it."""
 
     tokens: str  #: The ``[batch, tokens, channels]`` tensor.
-    seen: str  #: That layer's input, by which tokens are compared.
+    seen: str  #: The input of that layer, by which tokens are compared.
 
 
 @dataclass(frozen=True)
 class Stream:
-    model: ir.Model  #: At an opset that has all that a merge needs.
+    model: ir.Model  #: The model, at an opset that has all that a merge needs.
     flow: Flow
-    sites: dict[str, Site]  #: In the order in which they run.
-    doubled: Shapes  #: The shapes at twice the batch, where that is free.
+    points: dict[str, MergePoint]  #: The merge points, in the order in which they run.
+    doubled: Shapes  #: The shapes when each free batch axis is twice as long.
 
-    def layers_from(self, site: str) -> list[Layer]:
-        """The layers that see fewer tokens after a merge at this site."""
+    def layers_from(self, point: str) -> list[Layer]:
+        """The layers that see fewer tokens after a merge at this point."""
         layers = find_layers(self.model)
-        first = [layer.name for layer in layers].index(site)
+        first = [layer.name for layer in layers].index(point)
         return [layer for layer in layers[first:] if self.flow.of(layer.input)]
 
 
 def find_stream(model: ir.Model, context: Context) -> Stream | str:
-    """The sites of a model, or why it has none. Most that have none are not even run."""
+    """The merge points of a model, or why it has none. The cheap checks come first."""
     if not any(is_op(node, "Softmax") and node.outputs[0].uses() for node in model.graph):
         return NO_ATTENTION
     if isinstance(found := _candidates(model), str):
@@ -64,34 +64,36 @@ def find_stream(model: ir.Model, context: Context) -> Stream | str:
     shapes, excluded = context.shapes(model), context.layers(model)[1]
     layers, reason = find_layers(model), "too few tokens"
     for start in found:
-        if len(shape := shapes.get(name_of(start), ())) != 3 or shape[1] < _FEWEST:
+        if len(shape := shapes.get(name_of(start), ())) != 3 or shape[1] < _FEWEST_TOKENS:
             continue
         flow = Flow(model, start, shapes)
         behind = [layer for layer in layers if flow.of(layer.input)]
         if obstacle := _obstacle(model, flow, behind, excluded, context):
             reason = obstacle
-        elif sites := _sites(model, flow, found, behind):
+        elif points := _merge_points(model, flow, found, behind):
             doubled = _doubled(model, context)
-            return Stream(model, flow, sites, doubled) if doubled else "the batch is not free"
+            return Stream(model, flow, points, doubled) if doubled else "the batch is not free"
     return reason
 
 
 def _candidates(model: ir.Model) -> list[ir.Value] | str:
+    """The first bottleneck behind each Softmax that may hold enough tokens, or why none does."""
     shapes, found, attended = SymbolicShapes(model.graph), [], False
     fixed = all(
         value.shape is not None and all(isinstance(size, int) for size in value.shape[1:])
         for value in model.graph.inputs
     )
-    for node, waist in _waists(model.graph):
+    for node, bottleneck in _bottlenecks(model.graph):
         attended |= is_op(node, "Softmax")
-        shape = shapes.of(waist)
-        many = shape is None or (len(shape) == 3 and (shape[1].number or _FEWEST) >= _FEWEST)
-        if attended and waist is not None and many:
-            found.append((waist, fixed or (shape is not None and shape[1].number is not None)))
+        shape = shapes.of(bottleneck)
+        count = shape[1].number if shape is not None and len(shape) == 3 else None
+        unsuited = (shape is not None and len(shape) != 3) or (count and count < _FEWEST_TOKENS)
+        if attended and bottleneck is not None and not unsuited:
+            found.append((bottleneck, fixed or count is not None))
             attended = False
     if not found:
         return _BYPASSED
-    return [waist for waist, steady in found if steady] or "the number of tokens is not fixed"
+    return [value for value, steady in found if steady] or "the number of tokens is not fixed"
 
 
 def _data(graph: ir.Graph) -> tuple[set[ir.Value], list[ir.Node]]:
@@ -104,8 +106,8 @@ def _data(graph: ir.Graph) -> tuple[set[ir.Value], list[ir.Node]]:
     return values, nodes
 
 
-def _waists(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value | None]]:
-    """Each node that works on data, with its result if no other data is needed later."""
+def _bottlenecks(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value | None]]:
+    """Each node that works on data, with its result if no other data is needed after it."""
     data, nodes = _data(graph)
     last = {value: place for place, node in enumerate(nodes) for value in reads(node)}
     last |= dict.fromkeys(graph.outputs, len(nodes))
@@ -136,17 +138,18 @@ def _obstacle(
     return "attention has a mask or a bias by position" if any(map(np.any, arrays)) else None
 
 
-def _sites(
-    model: ir.Model, flow: Flow, waists: list[ir.Value], behind: list[Layer]
-) -> dict[str, Site]:
-    readers, sites, waist = {layer.node: layer for layer in behind}, {}, None
+def _merge_points(
+    model: ir.Model, flow: Flow, bottlenecks: list[ir.Value], behind: list[Layer]
+) -> dict[str, MergePoint]:
+    readers, points, bottleneck = {layer.node: layer for layer in behind}, {}, None
     for node in model.graph:
-        if waist is not None and (layer := readers.get(node)):
-            sites[layer.name], waist = Site(name_of(waist), name_of(layer.input)), None
-        if (value := node.outputs[0]) in waists and flow.of(value) == {1: 1}:
+        if bottleneck is not None and (layer := readers.get(node)):
+            points[layer.name] = MergePoint(name_of(bottleneck), name_of(layer.input))
+            bottleneck = None
+        if (value := node.outputs[0]) in bottlenecks and flow.of(value) == {1: 1}:
             shape = flow.shapes[name_of(value)]
-            waist = value if shape[:-1] == (flow.batch, flow.count) else None
-    return sites
+            bottleneck = value if shape[:-1] == (flow.batch, flow.count) else None
+    return points
 
 
 def _doubled(model: ir.Model, context: Context) -> Shapes | None:
