@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from onnxshrink.channels.cuts import cut_count
 from onnxshrink.channels.tracer import Rule, Tracer, along, spanned
+from onnxshrink.graph.axes import axis_routes
 from onnxshrink.graph.edit import required
-from onnxshrink.graph.operators import NORMS, argument
+from onnxshrink.graph.operators import NORMS
 from onnxshrink.utils.arrays import Array
 
 
@@ -36,32 +37,27 @@ def local_norm(tracer: Tracer, node: ir.Node) -> None:
         tracer.give(node.outputs[0], labels)
 
 
-def _normalises(tracer: Tracer, labels: Array | None, axes: list[int]) -> bool:
-    """Note whether statistics over these axes take in all of the channels."""
-    if labels is None or not {axis % labels.ndim for axis in axes}.issuperset(spanned(labels)):
-        return False
+def _normalised(tracer: Tracer, node: ir.Node) -> Array | None:
+    """Take the labels of a node's input if its statistics take in all of the channels."""
+    labels, routes = tracer.labels.get(required(node, 0)), axis_routes(node, tracer.shape)
+    if labels is None or routes is None or any(axis in routes[0] for axis in spanned(labels)):
+        return None
     tracer.normalised.append(labels)
-    return True
+    return tracer.take(node)
 
 
 def layer_norm(tracer: Tracer, node: ir.Node) -> None:
-    rank, labels = len(tracer.shape(node.outputs[0])), tracer.take(node)
-    axes = list(range(node.attributes.get_int("axis", -1) % rank, rank))
-    if not _normalises(tracer, labels, axes):
-        labels = tracer.merge(labels, axes, node)
-    if labels is not None:
-        for slot in (1, 2):
-            tracer.follow(node, slot, labels)
-        tracer.give(node.outputs[0], labels)
+    if (labels := _normalised(tracer, node)) is None:
+        tracer.pass_through(node)
+        return
+    for slot in (1, 2):
+        tracer.follow(node, slot, labels)
+    tracer.give(node.outputs[0], labels)
 
 
 def mean(tracer: Tracer, node: ir.Node) -> None:
     """A ReduceMean over all channels that keeps its axes is part of a written-out layer norm."""
-    axes, labels = argument(node, "axes", 1), tracer.labels.get(required(node, 0))
-    keeps = node.attributes.get_int("keepdims", 1)
-    if axes and keeps and _normalises(tracer, labels, axes):
-        tracer.take(node)
-    else:
+    if not node.attributes.get_int("keepdims", 1) or _normalised(tracer, node) is None:
         tracer.pass_through(node)
 
 
