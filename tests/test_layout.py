@@ -80,6 +80,16 @@ def test_no_files_import_each_other_in_a_circle():
     assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
+def test_annotations_go_through_typed_keys():
+    users = {
+        file
+        for file in SOURCES
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Attribute) and node.attr == "meta"
+    }
+    assert users == {MODULES["onnxshrink.graph.meta"]}
+
+
 def test_folders_stay_small():
     counts = Counter(file.parent for file in SOURCES)
     assert counts[ROOT / "onnxshrink"] <= 8

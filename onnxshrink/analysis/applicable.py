@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxshrink.core.context import Context
 from onnxshrink.core.job import Job
-from onnxshrink.layers.layer import Layer, find_layers
+from onnxshrink.layers.layer import ORIGINAL_NAMES, Layer, find_layers
 from onnxshrink.pipeline import parsing
 from onnxshrink.utils.errors import UsageError
 
@@ -34,5 +34,5 @@ def applicable(model: ir.Model, job: Job, notes: list[str]) -> dict[str, dict[st
 
 
 def _name_in_file(layer: Layer, known: set[str | None]) -> str:
-    names = layer.node.name or "", *layer.weight.meta.get("names", ())
+    names = layer.node.name or "", *ORIGINAL_NAMES.get(layer.weight)
     return next((name for name in names if name in known), layer.name)

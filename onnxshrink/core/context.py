@@ -18,7 +18,7 @@ from onnxshrink.evaluation.bounds import risk_of_look
 from onnxshrink.evaluation.evidence import Assessment
 from onnxshrink.evaluation.gate import Gate
 from onnxshrink.graph.edit import name_of
-from onnxshrink.layers.layer import Layer, find_layers
+from onnxshrink.layers.layer import ORIGINAL_NAMES, Layer, find_layers
 from onnxshrink.lowering.lower import lower
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.utils.arrays import Shapes
@@ -42,12 +42,12 @@ def _names(layer: Layer) -> tuple[str, ...]:
 def remember_names(model: ir.Model) -> None:
     """Keep the names that users see in their file, which folding and splitting replace."""
     for layer in find_layers(model):
-        layer.weight.meta["names"] = (*layer.weight.meta.get("names", ()), *_names(layer))
+        ORIGINAL_NAMES.set(layer.weight, (*ORIGINAL_NAMES.get(layer.weight), *_names(layer)))
 
 
 def matches(pattern: str, layer: Layer) -> bool:
     """Whether an ``exclude`` pattern names the layer, its weight or its output."""
-    names = *_names(layer), *layer.weight.meta.get("names", ())
+    names = *_names(layer), *ORIGINAL_NAMES.get(layer.weight)
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 

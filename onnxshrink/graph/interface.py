@@ -7,10 +7,13 @@ import re
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_op
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.graph.tensors import all_graphs
 
 #: Names that exporters give to every free dimension, whether or not those are equal.
 _PLACEHOLDERS = ("", "?", "None", "-1")
+#: A value's shape as its file declares it, if :func:`free_dimensions` has changed that shape.
+_DECLARED_SHAPE = MetaKey[ir.Shape | None]("declared", None)
 
 
 def free_dimensions(model: ir.Model) -> None:
@@ -22,7 +25,8 @@ def free_dimensions(model: ir.Model) -> None:
     for graph in all_graphs(model):
         for value in (*graph.inputs, *(v for node in graph for v in node.outputs)):
             if value.shape is not None and any(map(_is_placeholder, value.shape)):
-                value.meta["declared"], value.shape = value.shape, value.shape.copy()
+                _DECLARED_SHAPE.set(value, value.shape)
+                value.shape = value.shape.copy()
                 for axis, dim in enumerate(value.shape):
                     if _is_placeholder(dim):
                         value.shape[axis] = None
@@ -62,5 +66,5 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
     for value, twin in [*pairs, *zip(model.graph.outputs, original.graph.outputs, strict=True)]:
         assert value.name == twin.name, f"{twin.name!r} has become {value.name!r}"
         value.type, value.doc_string = twin.type, twin.doc_string
-        value.shape = twin.meta.get("declared", twin.shape)
+        value.shape = _DECLARED_SHAPE.get(twin) or twin.shape
         value.metadata_props.update(twin.metadata_props)

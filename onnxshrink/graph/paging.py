@@ -18,22 +18,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.utils.arrays import Array
 
 #: A model with more bytes of weights than this is big, and so is all that is made from it.
 BIG = 500_000_000
 #: Smaller tensors always stay in memory.
 LARGE = 1 << 16
+#: Whether a graph belongs to a model that was big when it was loaded.
+IN_BIG_MODEL = MetaKey("big", False)
 _SCRATCH_FILE = 1 << 27
-
-
-def mark_big(model: ir.Model) -> None:
-    for graph in model.graphs():
-        graph.meta["big"] = True
-
-
-def is_marked(graph: ir.Graph | None) -> bool:
-    return graph is not None and bool(graph.meta.get("big"))
 
 
 def viewed(content: Array, dtype: ir.DataType, shape: ir.Shape) -> ir.TensorProtocol:
@@ -137,5 +131,5 @@ def raw_bytes(tensor: ir.TensorProtocol) -> memoryview:
 
 def page_out(value: ir.Value) -> None:
     """Move an initializer out of memory, if it belongs to a big model."""
-    if value.const_value is not None and is_marked(value.graph):
+    if value.const_value is not None and IN_BIG_MODEL.get(value.graph):
         value.const_value = paged(value.const_value)

@@ -14,6 +14,10 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from onnxshrink.graph.meta import MetaKey
+
+#: Whether the file of a main graph had sparse tensors. Only then may the result have some.
+HAD_SPARSE = MetaKey("sparse", False)
 _MAP = "onnxshrink.map"
 _SPARSE_CONSTANT_OPSET, _SPARSE_OVERHEAD = 11, 100
 
@@ -55,7 +59,7 @@ def deserialize(proto: onnx.ModelProto) -> ir.Model:
             leaf.opaque_type.domain, leaf.opaque_type.name = _MAP, name
     sparse = sum(map(_densify, bodies(proto)))
     model = ir.serde.deserialize_model(proto)
-    model.graph.meta["sparse"] = bool(sparse)
+    HAD_SPARSE.set(model.graph, bool(sparse))
     return model
 
 

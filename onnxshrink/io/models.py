@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from onnxshrink.graph import paging, protos
 from onnxshrink.graph.edit import is_constant
 from onnxshrink.graph.interface import free_dimensions
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.graph.randomness import name_random_nodes
 from onnxshrink.graph.tensors import elsewhere, replace_tensors, tensors, tensors_restored
 from onnxshrink.io import external, limits, wire
@@ -29,6 +30,8 @@ ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 INLINE_LIMIT = 1_900_000_000
 _NATIVE = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 _LFS_POINTER = b"version https://git-lfs"
+#: The file from which a main graph was loaded, and the external data files that it names.
+_SOURCE_FILES = MetaKey[tuple[Path | None, set[Path]]]("files", (None, set()))
 
 
 def load_model(source: ModelSource) -> ir.Model:
@@ -45,7 +48,8 @@ def load_model(source: ModelSource) -> ir.Model:
         raise ModelError(f"A model is a path or an onnx.ModelProto, not a {type(source).__name__}.")
     name_random_nodes(model)
     if is_big(model):
-        paging.mark_big(model)
+        for graph in model.graphs():
+            paging.IN_BIG_MODEL.set(graph, True)
     return model
 
 
@@ -71,7 +75,7 @@ def _read(path: Path) -> ir.Model:
             value.shape = ir.Shape(tensor.shape.numpy())
     reader = external.Reader(path)
     replace_tensors(model, reader.attach)
-    model.graph.meta["files"] = _place(path), reader.files
+    _SOURCE_FILES.set(model.graph, (_place(path), reader.files))
     return model
 
 
@@ -129,14 +133,14 @@ def tensor_bytes(model: ir.Model) -> int:
 
 def is_big(model: ir.Model) -> bool:
     """Whether memory must not hold a second copy of the model, or of the one that it came from."""
-    return paging.is_marked(model.graph) or tensor_bytes(model) > paging.BIG
+    return paging.IN_BIG_MODEL.get(model.graph) or tensor_bytes(model) > paging.BIG
 
 
 def stored_size(source: ModelSource, model: ir.Model) -> int:
     """The bytes that a loaded model takes where it came from, external data included."""
     if isinstance(source, onnx.ModelProto):
         return tensor_bytes(model) if tensor_bytes(model) > INLINE_LIMIT else source.ByteSize()
-    return sum(map(os.path.getsize, (source, *model.graph.meta["files"][1])))
+    return sum(map(os.path.getsize, (source, *_SOURCE_FILES.get(model.graph)[1])))
 
 
 def file_size(model: ir.Model) -> int:
@@ -148,13 +152,13 @@ def file_size(model: ir.Model) -> int:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """A self-contained ``ModelProto``. It has sparse weights only if the original had some."""
     proto = protos.serialize(model)
-    if model.graph.meta.get("sparse"):
+    if protos.HAD_SPARSE.get(model.graph):
         protos.sparsify(proto)
     return proto
 
 
 def _pieces(model: ir.Model) -> list[wire.Piece]:
-    if is_big(model) and not model.graph.meta.get("sparse"):
+    if is_big(model) and not protos.HAD_SPARSE.get(model.graph):
         return wire.pieces_of(model)
     return [to_proto(model).SerializeToString()]
 
@@ -194,7 +198,7 @@ def save_model(model: ir.Model, path: Path) -> None:
 
 
 def _spare_the_original(model: ir.Model, path: Path, written: list[Path]) -> None:
-    source, files = model.graph.meta.get("files", (None, ()))
+    source, files = _SOURCE_FILES.get(model.graph)
     for file in written:
         if _place(file) in files and (file == path or _place(path) != source):
             raise UsageError(

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.graph.edit import constant, is_constant, is_op, name_of, operand
+from onnxshrink.graph.meta import copy_meta
 from onnxshrink.graph.protos import deserialize, serialize
 from onnxshrink.io.defaults import defaults_hidden, listed
 from onnxshrink.utils.arrays import Shapes
@@ -26,7 +27,7 @@ def has_opset(model: ir.Model, version: int) -> bool:
     return version <= opset(model) != _WITHOUT_QUANTIZE
 
 
-def _marked(model: ir.Model) -> Iterator[tuple[tuple[str, str], ir.Value | ir.Node]]:
+def _annotated(model: ir.Model) -> Iterator[tuple[tuple[str, str], ir.Value | ir.Node]]:
     """Each initializer and node, with a key that a conversion keeps."""
     for graph in model.graphs():
         yield from ((("", name), value) for name, value in graph.initializers.items())
@@ -72,12 +73,12 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
         graph.register_initializer(value)
     if opset(model) == _FIRST_RESIZE:
         _keep_rounding(graph)
-    graph.meta.update(model.graph.meta)
+    copy_meta(model.graph, graph)
     graph.metadata_props.update(model.graph.metadata_props)
-    marks = {key: item.meta for key, item in _marked(model)}
+    originals = dict(_annotated(model))
     model.graph = graph
-    for key, item in _marked(model):  # What passes have noted: grids, kernels, names.
-        item.meta.update(marks.get(key, {}))
+    for key, item in _annotated(model):  # The conversion has lost their grids, kernels and names.
+        copy_meta(originals.get(key, item), item)
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

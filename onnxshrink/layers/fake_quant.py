@@ -17,7 +17,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, constant, is_op, operand, required, sole_reader
-from onnxshrink.layers.layer import Layer
+from onnxshrink.graph.meta import MetaKey
+from onnxshrink.layers.layer import TRAINABLE, Layer
 from onnxshrink.layers.layout import Layout
 from onnxshrink.solve.grids import QuantParams
 from onnxshrink.utils.arrays import Array
@@ -31,27 +32,6 @@ class WeightGrid:
     layout: Layout
 
 
-def attach_grid(layer: Layer, grid: QuantParams) -> None:
-    set_grid(layer.weight, WeightGrid(grid, layer.layout))
-
-
-def set_grid(weight: ir.Value, gridded: WeightGrid) -> None:
-    weight.meta["grid"] = gridded
-
-
-def grid_of(weight: ir.Value) -> WeightGrid | None:
-    return weight.meta.get("grid")
-
-
-def freeze(layer: Layer, frozen: Array) -> None:
-    """Keep training from the entries of the weight that this matrix of booleans marks."""
-    layer.weight.meta["frozen"] = layer.layout.to_tensor(frozen)
-
-
-def frozen_entries(weight: ir.Value) -> Array | None:
-    return weight.meta.get("frozen")
-
-
 class Kernel(StrEnum):
     INTEGER = auto()  #: Its input comes from a DequantizeLinear.
     XNOR = auto()  #: Likewise, and holds only 0 and 1.
@@ -59,13 +39,31 @@ class Kernel(StrEnum):
     LSTM = auto()  #: Takes a float input, and both of the node's weights on grids.
 
 
+#: The grid on which a weight's values lie.
+GRID = MetaKey[WeightGrid | None]("grid", None)
+#: The entries of a weight that training must leave alone, as booleans in the weight's shape.
+FROZEN = MetaKey[Array | None]("frozen", None)
+#: The kernel to which a node is lowered; None for its float kernel.
+_KERNEL = MetaKey[Kernel | None]("kernel", None)
+#: Whether a scale belongs to a QDQ pair of :func:`quantize_static`, and not to the user's model.
+_SIMULATED = MetaKey("simulated", False)
+
+
+def attach_grid(layer: Layer, grid: QuantParams) -> None:
+    GRID.set(layer.weight, WeightGrid(grid, layer.layout))
+
+
+def grid_of(weight: ir.Value) -> WeightGrid | None:
+    return GRID.get(weight)
+
+
 def set_kernel(layer: Layer, kernel: Kernel) -> None:
     """The layer's weight must get a grid."""
-    layer.node.meta["kernel"] = kernel
+    _KERNEL.set(layer.node, kernel)
 
 
 def kernel_of(layer: Layer) -> Kernel | None:
-    return layer.node.meta.get("kernel")
+    return _KERNEL.get(layer.node)
 
 
 def is_integer(layer: Layer) -> bool:
@@ -79,7 +77,7 @@ def quantize_static(
     """The codes of a value of the main graph on a fixed uint8 grid, and what they stand for."""
     codes = editor.op_after(value.producer(), "QuantizeLinear", value, scale, zero)
     restored = editor.op_after(codes.producer(), "DequantizeLinear", codes, scale, zero)
-    scale.meta["simulated"] = True
+    _SIMULATED.set(scale, True)
     return codes, restored
 
 
@@ -87,13 +85,13 @@ def is_simulated(node: ir.Node | None) -> bool:
     """Whether ``node`` is one of the two from :func:`quantize_static`, not the user's own."""
     if node is None or not is_op(node, "QuantizeLinear", "DequantizeLinear"):
         return False
-    return bool(required(node, 1).meta.get("simulated"))
+    return _SIMULATED.get(required(node, 1))
 
 
 def pin_scales(model: ir.Model) -> None:
     """Keep training from the scales of all static activations."""
     for node in filter(is_simulated, model.graph):
-        required(node, 1).meta["trainable"] = False
+        TRAINABLE.set(required(node, 1), False)
 
 
 def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:

@@ -24,9 +24,14 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.layers.layout import Layout
 from onnxshrink.utils.arrays import Array
 
+#: Whether training may change a constant; None leaves that to the trainer. Users set it by name.
+TRAINABLE = MetaKey[bool | None]("trainable", None)
+#: The names that a weight, its layers and their outputs had in the user's file.
+ORIGINAL_NAMES = MetaKey[tuple[str, ...]]("names", ())
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _BIAS_SLOT = 2  # Of Conv, ConvTranspose and Gemm alike.
 _BLOCKED = f"{CONTRIB}.nchwc"  # onnxruntime's operators on blocks of channels.

@@ -15,7 +15,7 @@ from onnxshrink.graph.edit import (
     operand,
     required,
 )
-from onnxshrink.layers.layer import Layer
+from onnxshrink.layers.layer import TRAINABLE, Layer
 from onnxshrink.utils.arrays import Array
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -113,7 +113,7 @@ def store(editor: Editor, layer: Layer, array: Array, suffix: str) -> ir.Value:
     weight = layer.weight
     array = array.astype(content(weight).dtype)
     part = editor.constant(weight.graph, array, name_of(weight) + suffix)
-    part.meta["trainable"] = True
+    TRAINABLE.set(part, True)
     return part
 
 

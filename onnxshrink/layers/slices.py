@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from onnxshrink.graph.edit import content
-from onnxshrink.graph.paging import is_marked
+from onnxshrink.graph.paging import IN_BIG_MODEL
 from onnxshrink.layers.layout import Layout
 from onnxshrink.solve.grids import QuantParams
 from onnxshrink.utils.arrays import Array
@@ -24,7 +24,7 @@ ENTRIES = 1 << 22
 
 
 def is_sliced(weight: ir.Value, layout: Layout) -> bool:
-    return is_marked(weight.graph) and layout.groups == 1 and layout.size > ENTRIES
+    return IN_BIG_MODEL.get(weight.graph) and layout.groups == 1 and layout.size > ENTRIES
 
 
 def map_channels(

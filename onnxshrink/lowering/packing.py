@@ -19,6 +19,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, ints
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.io.opset import opset
 from onnxshrink.solve.grids import QuantParams
 from onnxshrink.utils.arrays import Array
@@ -29,6 +30,8 @@ _NODE_BYTES = 1000  # About what the operators for one tensor add to a file.
 #: onnxruntime folds no tensor above 1 GiB, and unpacking takes four bytes for each entry.
 _MOST_ENTRIES = 2**28 - 8
 _COUNTED = 1 << 22  # Codes at a time, since NumPy widens them to eight bytes each.
+#: The small constants that the unpacking nodes of a graph share, by type, shape and content.
+_CONSTANTS = MetaKey[dict[object, ir.Value] | None]("packing", None)
 
 
 def _ranked(codes: Array) -> tuple[Array, Array, int, int]:
@@ -60,11 +63,11 @@ class Packer:
         return node.outputs[0]
 
     def _shared(self, array: Array) -> ir.Value:
-        known = self._graph.meta.setdefault("packing", {})
+        known = _CONSTANTS.get(self._graph) or {}
         if (key := (array.dtype, array.shape, array.tobytes())) not in known:
             known[key] = self._editor.constant(self._graph, array, "c")
-        value: ir.Value = known[key]
-        return value
+            _CONSTANTS.set(self._graph, known)
+        return known[key]
 
     def plain(self, array: Array) -> ir.Value:
         return self._editor.constant(self._graph, array, self._name)

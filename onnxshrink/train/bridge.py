@@ -8,11 +8,13 @@ from collections.abc import Iterable
 
 import onnx
 
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.io.models import load_model, to_proto
 from onnxshrink.train.module import GraphModule
 from onnxshrink.utils.errors import UsageError
 
-_OUTLINE = "onnxshrink.outline"
+#: The serialised :func:`_outline` of the model that `to_torch` was given.
+_OUTLINE = MetaKey[bytes | None]("onnxshrink.outline", None)
 
 
 def to_torch(model: str | os.PathLike[str] | onnx.ModelProto) -> GraphModule:
@@ -24,7 +26,7 @@ def to_torch(model: str | os.PathLike[str] | onnx.ModelProto) -> GraphModule:
         ModelError: The model cannot be read, or some of its operators have no torch form.
     """
     module = GraphModule(load_model(model))
-    module.model.meta[_OUTLINE] = _outline(model)
+    _OUTLINE.set(module.model, _outline(model))
     return module
 
 
@@ -42,9 +44,9 @@ def from_torch(module: GraphModule) -> onnx.ModelProto:
         )
     module.write_back()
     trained = to_proto(module.model)
-    if _OUTLINE not in module.model.meta:
+    if (outline := _OUTLINE.get(module.model)) is None:
         return trained
-    result: onnx.ModelProto = onnx.ModelProto.FromString(module.model.meta[_OUTLINE])
+    result: onnx.ModelProto = onnx.ModelProto.FromString(outline)
     _fill_graph(result.graph, trained.graph)
     for function, source in zip(result.functions, trained.functions, strict=True):
         _fill_nodes(function.node, source.node)

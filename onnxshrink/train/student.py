@@ -11,7 +11,7 @@ from torch import nn
 
 from onnxshrink.graph.edit import Editor, content, is_op, name_of, required
 from onnxshrink.layers import fake_quant
-from onnxshrink.layers.layer import Kind, Layer, find_layers
+from onnxshrink.layers.layer import TRAINABLE, Kind, Layer, find_layers
 from onnxshrink.train.constants import constants
 from onnxshrink.train.grids import Frozen, Rounding
 from onnxshrink.train.module import GraphModule
@@ -36,14 +36,15 @@ class Student(nn.Module):
         editor, biased = Editor(model), [x for x in self.layers if fake_quant.has_integer_bias(x)]
         for layer in biased:
             layer.set_bias(editor, layer.bias())  # Its own copy, as its grid is its own.
-            required(layer.node, 2).meta["trainable"] = layer.weight.meta["trainable"] = True
+            TRAINABLE.set(required(layer.node, 2), True)
+            TRAINABLE.set(layer.weight, True)
         self.graph = GraphModule(model)
         self._roundings: dict[ir.Value, Rounding] = {}
         for value in constants(model.graph):
             if (weight := self.graph.weight_of(value)) is None:
                 continue
             transforms: list[nn.Module] = []
-            if (frozen := fake_quant.frozen_entries(value)) is not None:
+            if (frozen := fake_quant.FROZEN.get(value)) is not None:
                 transforms.append(Frozen(weight.parameter, frozen))
             if gridded := fake_quant.grid_of(value):
                 transforms.append(self._roundings.setdefault(value, Rounding(gridded)))
@@ -97,14 +98,14 @@ class Student(nn.Module):
         """The model with the present weights, on the present grids."""
         self.graph.write_back()
         for value, rounding in self._roundings.items():
-            fake_quant.set_grid(value, rounding.trained())
+            fake_quant.GRID.set(value, rounding.trained())
         return self.graph.model
 
 
 def _freeze(layer: Layer) -> None:
     nodes = filter(None, (layer.node, layer.bias_node))
     for value in filter(None, (layer.weight, *(v for node in nodes for v in node.inputs))):
-        value.meta["trainable"] = False
+        TRAINABLE.set(value, False)
 
 
 def _release_scales(model: ir.Model) -> None:
@@ -116,4 +117,4 @@ def _release_scales(model: ir.Model) -> None:
         scale = required(node, 1)
         bounds = fake_quant.clamp_bounds(required(node, 0).producer()) or ()
         capped = any(bound and math.isfinite(bound) for bound in bounds)
-        scale.meta["trainable"] = scale.meta.get("trainable", True) and not capped
+        TRAINABLE.set(scale, TRAINABLE.get(scale) is not False and not capped)

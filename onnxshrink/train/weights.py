@@ -3,7 +3,7 @@
 A constant is a weight when a layer reads it as one, directly or through nodes that only rearrange
 or convert it, or when it is the bias or the gain of a layer that the exporter took apart. It is
 frozen all the same when it is also read as a statistic or a scale, or when its numbers show it to
-be a table. `value.meta["trainable"]` overrides all this.
+be a table. The annotation `TRAINABLE` overrides all this.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
+from onnxshrink.layers.layer import TRAINABLE
 from onnxshrink.train.constants import constants, stored, tensor_of
 from onnxshrink.train.flow import dependents, nodes
 from onnxshrink.train.tables import is_table
@@ -66,7 +67,7 @@ def find_weights(graph: ir.Graph) -> set[ir.Value]:
     found -= _read_at(graph, _FIXED, varying)
     found = {v for v in found if _is_float(v) and not is_table(tensor_of(v).numpy())}
     for value in constants(graph):
-        if (wish := value.meta.get("trainable")) is None:
+        if (wish := TRAINABLE.get(value)) is None:
             continue
         if wish and not _is_float(value):
             raise ModelError(f"'{value.name}' is marked trainable, but does not hold floats.")

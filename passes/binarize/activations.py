@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxshrink.graph.edit import Editor, is_constant, is_op, required
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.layers import fake_quant
-from onnxshrink.layers.layer import Kind, Layer, layers_of
+from onnxshrink.layers.layer import TRAINABLE, Kind, Layer, layers_of
 from onnxshrink.solve.ranges import ActivationStats
 from onnxshrink.utils.arrays import Array
 
@@ -42,7 +42,7 @@ def binarize_input(editor: Editor, layer: Layer, stats: ActivationStats) -> None
 
     def per_channel(array: Array) -> ir.Value:
         value = editor.constant(graph, array.astype(np.float32).reshape(-1, *spatial), "threshold")
-        value.meta["trainable"] = True
+        TRAINABLE.set(value, True)
         return value
 
     x = editor.op(layer.node, "Mul", x, per_channel(gain))
@@ -58,6 +58,6 @@ def binarize_input(editor: Editor, layer: Layer, stats: ActivationStats) -> None
 
 def on_grid(editor: Editor, value: ir.Value, scale: float, zero: int) -> tuple[ir.Value, ir.Value]:
     step = editor.constant(editor.model.graph, np.array(scale, np.float32), "scale")
-    step.meta["trainable"] = False
+    TRAINABLE.set(step, False)
     point = editor.constant(editor.model.graph, np.array(zero, np.uint8), "zero")
     return fake_quant.quantize_static(editor, value, step, point)

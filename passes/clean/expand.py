@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxshrink.core.context import Context
 from onnxshrink.graph.edit import Editor, content, ints, is_op, name_of, operand, remove_unused
+from onnxshrink.graph.meta import copy_meta
 from onnxshrink.io.opset import opset
 from onnxshrink.layers.layer import layers_of
 from onnxshrink.utils.arrays import Array, Shapes
@@ -96,7 +97,7 @@ class Expander:
         if (weight, key) not in self._made:
             array, hint = cut(content(weight)), f"{name_of(weight)}/{key}"
             part = self._made[weight, key] = self._editor.constant(weight.graph, array, hint)
-            part.meta.update(weight.meta)
+            copy_meta(weight, part)
         return self._made[weight, key]
 
     @property

@@ -9,6 +9,7 @@ from onnx_ir.passes import common
 
 from onnxshrink.graph.edit import Editor, remove_unused, required
 from onnxshrink.io.defaults import OVERRIDABLE_IR, defaults_hidden, listed, listed_weights
+from onnxshrink.layers.layer import TRAINABLE
 
 from .constants import fold_constants
 
@@ -66,7 +67,7 @@ def fix_weights(model: ir.Model, fed: Container[str]) -> int:
     for value in weights:
         model.graph.inputs.remove(value)
     for value in listed(model):
-        value.meta["trainable"] = False
+        TRAINABLE.set(value, False)
     model.ir_version = max(model.ir_version, OVERRIDABLE_IR)
     return len(weights)
 

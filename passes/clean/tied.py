@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, content, name_of, remove_unused
 from onnxshrink.graph.expressions import SMALL
-from onnxshrink.layers.layer import Kind, find_layers
+from onnxshrink.layers.layer import ORIGINAL_NAMES, Kind, find_layers
 
 
 def tie_weights(model: ir.Model) -> dict[str, str]:
@@ -48,5 +48,5 @@ def _tie(editor: Editor, weight: ir.Value, twin: ir.Value) -> bool:
     else:
         return False
     weight.replace_all_uses_with(source)
-    twin.meta["names"] = (*twin.meta.get("names", ()), *weight.meta.get("names", ()))
+    ORIGINAL_NAMES.set(twin, ORIGINAL_NAMES.get(twin) + ORIGINAL_NAMES.get(weight))
     return True

@@ -162,7 +162,7 @@ class Inq(Pass):
             for share in shares:
                 matrix = states[layer.name].advance(matrix, share, rng, fit)
             gridding.set_weight(editor, layer, matrix, moments)
-            fake_quant.freeze(layer, states[layer.name].frozen)
+            fake_quant.FROZEN.set(layer.weight, layer.layout.to_tensor(states[layer.name].frozen))
 
 
 def _named(model: ir.Model, names: list[str]) -> list[Layer]:

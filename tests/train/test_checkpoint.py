@@ -48,7 +48,7 @@ def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, 
 def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, monkeypatch):
     path = tmp_path / "state.pt"
     with monkeypatch.context() as patch:
-        patch.setattr(onnxshrink.Finetune, "steers", lambda _: False)
+        patch.setattr(onnxshrink.Finetune, "uses_validation", lambda _: False)
         whole = tune(path)
     content = torch.load(path) | {"version": 1}
     del content["state"]["history"]["curve"]
