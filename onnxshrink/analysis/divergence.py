@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxshrink.analysis.counterparts import Match, Pool, error
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import is_op, name_of
+from onnxshrink.graph.edit import in_main_graph, is_op, name_of
 from onnxshrink.graph.segment import reads
 from onnxshrink.layers import cost
 from onnxshrink.layers.node_costs import NodeCosts
@@ -30,7 +30,7 @@ def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) 
     """The layers of the first model's main graph in order, then its outputs."""
     book, feed = NodeCosts(first), samples.first.feed
     shapes, other_shapes = observe_shapes(first, feed), observe_shapes(second, feed)
-    spans = {node: _span(node, book, shapes) for node in book.layers if node.graph is first.graph}
+    spans = {node: _span(node, book, shapes) for node in book.layers if in_main_graph(node, first)}
     wanted = {name for span in spans.values() for name in span}
     sizes = {shapes[name] for name in wanted if name in shapes}
     offered = (name_of(value) for node in NodeCosts(second).nodes for value in node.outputs)

@@ -9,6 +9,7 @@ from onnxshrink.analysis.applicable import applicable
 from onnxshrink.core.job import prepare_job
 from onnxshrink.core.settings import Settings
 from onnxshrink.data.sources import DataSource
+from onnxshrink.graph.edit import in_main_graph
 from onnxshrink.io.models import ModelSource, load_model, stored_size
 from onnxshrink.layers import cost, node_costs
 from onnxshrink.pipeline.summary import timed_shapes
@@ -57,7 +58,7 @@ def inspect(
         )
         for node in book.layers
     ]
-    if any(node.graph is not flat.graph for node in book.layers):
+    if not all(in_main_graph(node, flat) for node in book.layers):
         notes.append("Multiplies inside If, Loop and Scan are not counted.")
     if book.unread_bytes:
         notes.append(f"{book.unread_bytes} bytes of stored tensors are read by no running node.")

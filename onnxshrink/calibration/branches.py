@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import is_constant, is_op, required
+from onnxshrink.graph.edit import in_main_graph, is_constant, is_op, required
 from onnxshrink.graph.segment import subgraphs
 from onnxshrink.layers.layer import Layer, layers_of
 
@@ -23,7 +23,7 @@ def unreached_layers(model: ir.Model, samples: Samples, surely: bool = False) ->
         if not is_op(node, "If") or not _layers(subgraphs(node)):
             continue
         taken = {True, False} if surely else set()
-        if node.graph is model.graph and not is_constant(condition := required(node, 0)):
+        if in_main_graph(node, model) and not is_constant(condition := required(node, 0)):
             cache = cache or ActivationCache(model, samples)
             taken = {bool(each) for each in cache.fetch(condition)[0]}
         branches = {True: "then_branch", False: "else_branch"}

@@ -11,7 +11,14 @@ from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.calibration.recurrent_steps import step_inputs
 from onnxshrink.data.padding import draw_positions
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import is_constant, is_op, other_input, required, sole_reader
+from onnxshrink.graph.edit import (
+    in_main_graph,
+    is_constant,
+    is_op,
+    other_input,
+    required,
+    sole_reader,
+)
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer, layers_by_name
 from onnxshrink.layers.recurrent import Gates, gates_of
@@ -24,16 +31,16 @@ MAX_FAN_IN = 16384
 _ROWS_PER_INPUT, _LEAST_ROWS = 8, 16384
 
 
+def is_observable(layer: Layer, model: ir.Model) -> bool:
+    """Whether samples can show all inputs that the layer's weight is applied to."""
+    return in_main_graph(layer.node, model) and not layer.shared and not is_constant(layer.input)
+
+
 def can_fit(layer: Layer, model: ir.Model) -> bool:
-    """Whether a walk can gather this layer's moments. A recurrent one must come as ``Gates``."""
+    """Whether the layer's moments can be gathered. A recurrent layer must come as ``Gates``."""
     plain = layer.kind in (Kind.DENSE, Kind.CONV)
-    return (
-        (layer.bias_is_stored if isinstance(layer, Gates) else plain)
-        and layer.node.graph is model.graph
-        and not layer.shared
-        and not is_constant(layer.input)
-        and layer.layout.fan_in <= MAX_FAN_IN
-    )
+    fits = layer.bias_is_stored if isinstance(layer, Gates) else plain
+    return fits and is_observable(layer, model) and layer.layout.fan_in <= MAX_FAN_IN
 
 
 class LayerwiseCalibrator:

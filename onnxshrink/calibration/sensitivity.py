@@ -11,7 +11,7 @@ from onnxshrink.data.padding import draw_positions
 from onnxshrink.evaluation.endings import with_scores
 from onnxshrink.evaluation.gate import WORST, Gate, assess, estimated_error
 from onnxshrink.evaluation.pairs import Pair, numbered
-from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.edit import in_main_graph, name_of
 from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.layers.layer import Layer, layers_by_name
 from onnxshrink.layers.rows import channel_rows
@@ -34,7 +34,7 @@ def sensitivities(gate: Gate, layers: Sequence[Layer], seed: int) -> dict[str, f
     model, metrics = with_scores(gate.original, gate.task.decisions)[0], gate.task.metrics
     twins = layers_by_name(model)
     layers = [twins[layer.name] for layer in layers]
-    reachable = [layer for layer in layers if layer.node.graph is model.graph]
+    reachable = [layer for layer in layers if in_main_graph(layer.node, model)]
     probed = reachable[:: -(-len(reachable) // MAX_PROBES) or 1]
     rng = np.random.default_rng(seed)
     cache, batches = ActivationCache(model, gate.samples), list(gate.samples)

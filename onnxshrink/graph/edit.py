@@ -34,6 +34,11 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
+def in_main_graph(node: ir.Node, model: ir.Model) -> bool:
+    """False inside an If, Loop or Scan, where no tensor can be observed or calibrated."""
+    return node.graph is model.graph
+
+
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """An optional input of a node."""
     return node.inputs[index] if index < len(node.inputs) else None

@@ -20,7 +20,7 @@ from onnxshrink.graph.edit import Editor, constant, is_op, operand, required, so
 from onnxshrink.graph.meta import MetaKey
 from onnxshrink.layers.layer import TRAINABLE, Layer
 from onnxshrink.layers.layout import Layout
-from onnxshrink.solve.grids import QuantParams
+from onnxshrink.solve.grids import QuantParams, bias_codes
 from onnxshrink.utils.arrays import Array
 
 
@@ -103,6 +103,16 @@ def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Val
 def has_integer_bias(layer: Layer) -> bool:
     """Whether its kernel adds the bias as whole multiples of the two scales' product."""
     return input_scale(layer) is not None and layer.has_bias and layer.bias_node is None
+
+
+def round_bias(editor: Editor, layer: Layer) -> None:
+    """Give the layer the int32 bias that the file will have, if its kernel takes one.
+
+    The change is tiny, but a binary input further on turns it into flipped bits.
+    """
+    if has_integer_bias(layer) and (gridded := grid_of(layer.weight)):
+        step = (gridded.grid.scale[:, 0] * input_scale(layer)).astype(np.float64)
+        layer.set_bias(editor, bias_codes(layer.bias(), step) * step)
 
 
 def input_scale(layer: Layer) -> Array | None:

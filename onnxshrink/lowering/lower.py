@@ -21,6 +21,7 @@ from onnxshrink.lowering import block_kernels, lstm_kernel, xnor
 from onnxshrink.lowering.fusions import guide_fusions
 from onnxshrink.lowering.heads import put_tokens_first
 from onnxshrink.lowering.stored import Stored, flat
+from onnxshrink.solve.grids import bias_codes
 from onnxshrink.utils.arrays import Array
 
 #: Operators across which onnxruntime moves a DequantizeLinear when it loads a model.
@@ -161,9 +162,7 @@ def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> N
         add.op_type = "Sum"  # With an Add, onnxruntime would form a float Gemm first.
     elif layer.has_bias:
         scale = flat(step * weight.grid.scale)
-        limits = np.iinfo(np.int32)
-        bias = np.rint(layer.bias().reshape(-1) / scale.astype(np.float64))
-        bias = bias.clip(limits.min, limits.max).astype(np.int32)
+        bias = bias_codes(layer.bias().reshape(-1), scale.astype(np.float64)).astype(np.int32)
         # Beside narrow codes these scales would weigh, so they are worked out at load.
         stated = editor.op(node, "Mul", weight.scale, step) if weight.grid.narrow else scale
         node.replace_input_with(2, editor.op(node, "DequantizeLinear", bias, stated, axis=0))

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
-from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.arrays import Array, ArrayOrTensor
 
 #: Takes row ``k`` of a matrix, as ``(groups, outputs)``, to the grid. Each row is asked for once.
 Snap: TypeAlias = Callable[[int, Array], Array]
@@ -119,6 +119,12 @@ def whole_blocks(matrix: Array, block: int) -> Array:
     return np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block), (0, 0)])
 
 
-def pairs(matrix: Array) -> tuple[Array, Array]:
+def bias_codes(bias: ArrayOrTensor, step: ArrayOrTensor, bits: int = 32) -> ArrayOrTensor:
+    """A bias as the whole multiples of ``step`` that an integer kernel adds to its sums."""
+    return cast(ArrayOrTensor, (bias / step).round().clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+
+
+def pairs(matrix: ArrayOrTensor) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+    """Views of the even and the odd rows that the pair rule binds."""
     end = matrix.shape[1] // 2 * 2
     return matrix[:, 0:end:2], matrix[:, 1:end:2]

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onnxshrink.layers.fake_quant import WeightGrid
-from onnxshrink.solve.grids import PAIR_LIMIT
+from onnxshrink.solve.grids import PAIR_LIMIT, bias_codes, pairs
 from onnxshrink.train.module import Scale
 from onnxshrink.train.tensors import to_array, to_tensor
 from onnxshrink.utils.arrays import Array
 
-_BIAS_LIMIT = 2**30  # Half of int32. The rest is for the sum of products.
+_BIAS_BITS = 31  # A bias may take half of int32's range. The rest is for the sum of products.
 #: A sign's hidden weight ``x`` learns only while ``|x| < 1``. This is that 1, in scales.
 SIGN_REACH = 2.0
 
@@ -126,7 +126,7 @@ class Rounding(nn.Module):
     def round_bias(self, bias: Tensor, input_scale: Tensor) -> Tensor:
         """The bias as the int32 that an integer kernel adds to its sums."""
         step = (input_scale * self.scale().reshape(-1)).detach()
-        return straight_through((bias / step).round().clamp(-_BIAS_LIMIT, _BIAS_LIMIT) * step, bias)
+        return straight_through(bias_codes(bias, step, _BIAS_BITS) * step, bias)
 
     def trained(self) -> WeightGrid:
         """The grid on which the results of ``forward`` now lie."""
@@ -138,8 +138,7 @@ class Rounding(nn.Module):
 
 def _hold_pair_rule(codes: Tensor) -> None:
     """Both codes of a pair that could saturate give way by half."""
-    end = codes.shape[1] // 2 * 2
-    first, second = codes[:, 0:end:2], codes[:, 1:end:2]
+    first, second = pairs(codes)
     excess = torch.nn.functional.softshrink(first + second, PAIR_LIMIT)
     half = (excess / 2).floor_()
     first -= half

@@ -1,12 +1,14 @@
 """Type aliases shared by every layer of the package."""
 
 import math
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 from pydantic import BeforeValidator
 
 Array: TypeAlias = NDArray[Any]
+#: For a function that works on NumPy's arrays and torch's tensors alike.
+ArrayOrTensor = TypeVar("ArrayOrTensor", bound=Any)
 Feed: TypeAlias = dict[str, Array]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 

@@ -25,7 +25,6 @@ from onnxshrink.utils.errors import UsageError
 from onnxshrink.utils.torchrun import agreed
 
 from .. import gridding
-from ..biases import round_bias
 from . import activations
 
 _SMALL_END = 0.02  # Of all weights.
@@ -132,7 +131,7 @@ class Binarize(Pass):
                 rounded = round_with_feedback(matrix, moments.damped(), grid.snapper())
             gridding.set_weight(editor, layer, rounded, moments)
             fake_quant.attach_grid(layer, grid)
-            round_bias(editor, layer)
+            fake_quant.round_bias(editor, layer)
 
     def _choose_kernel(
         self,

@@ -10,7 +10,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, is_constant, is_op, required
+from onnxshrink.calibration.layerwise import is_observable
+from onnxshrink.graph.edit import Editor, is_op, required
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import TRAINABLE, Kind, Layer, layers_of
@@ -21,7 +22,7 @@ from onnxshrink.utils.arrays import Array
 def refusal(layer: Layer, model: ir.Model) -> str | None:
     """Why the layer's input stays in float."""
     plain = layer.kind in (Kind.DENSE, Kind.CONV) and layer.dtype == ir.DataType.FLOAT
-    if not plain or layer.shared or layer.node.graph is not model.graph or is_constant(layer.input):
+    if not plain or not is_observable(layer, model):
         return "no integer kernel for it"
     if not any(map(layers_of, ancestors([layer.input]))):
         return "it reads the model's input"

@@ -8,7 +8,14 @@ import onnx_ir as ir
 
 from onnxshrink.channels.groups import Channels, Group
 from onnxshrink.core.context import EXCLUDED, Context
-from onnxshrink.graph.edit import is_constant, is_op, name_of, other_input, sole_reader
+from onnxshrink.graph.edit import (
+    in_main_graph,
+    is_constant,
+    is_op,
+    name_of,
+    other_input,
+    sole_reader,
+)
 from onnxshrink.graph.segment import ancestors, reads
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer, layers_of
@@ -84,7 +91,7 @@ def _downstream(value: ir.Value, nodes: list[ir.Node]) -> set[ir.Node]:
 
 
 def _refusal(layer: Layer, model: ir.Model) -> str | None:
-    if layer.node.graph is not model.graph:
+    if not in_main_graph(layer.node, model):
         return "inside a subgraph"
     if fake_quant.grid_of(layer.weight):
         return ON_A_GRID

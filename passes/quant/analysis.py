@@ -11,7 +11,7 @@ from onnxshrink.calibration import raw_features
 from onnxshrink.calibration.activation_stats import collect_stats
 from onnxshrink.core.context import Context
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.edit import in_main_graph, name_of
 from onnxshrink.graph.widen import widen
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer, sift
@@ -155,11 +155,8 @@ class QuantAnalysis:
 
     def _integer_layers(self) -> list[Layer]:
         """The layers of the main graph whose inputs may be quantized."""
-        graph = self.model.graph
         layers = (layer for c in self.candidates if c.modes for layer in c.integer_readers)
-        return [
-            layer for layer in layers if layer.node.graph is graph and layer.kind is not Kind.OTHER
-        ]
+        return [x for x in layers if in_main_graph(x.node, self.model) and x.kind is not Kind.OTHER]
 
     def stats(self, samples: Samples) -> None:
         regions = Regions(self.model, modes.static_layers(self.candidates), self.shapes)

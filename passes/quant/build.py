@@ -16,7 +16,6 @@ from onnxshrink.layers.layer import Kind, Layer, layers_by_name, read_otherwise
 from onnxshrink.lowering.block_kernels import can_emit
 from onnxshrink.search.tradeoff import Plan
 
-from ..biases import round_bias
 from ..gridding import ON_A_GRID, TOO_SMALL
 from .analysis import QuantAnalysis
 from .modes import Candidate, LayerQuantConfig, Mode
@@ -68,7 +67,7 @@ class Builder:
                 editor, twin, plan[name], calibrator, analysis.options
             )
         for layer in layers.values():
-            round_bias(editor, layer)
+            fake_quant.round_bias(editor, layer)
         return outcome
 
     def _whole_lstms(self, plan: Plan[LayerQuantConfig]) -> Plan[LayerQuantConfig]:

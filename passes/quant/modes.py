@@ -10,7 +10,7 @@ from enum import StrEnum
 import onnx_ir as ir
 
 from onnxshrink.backends import Backend
-from onnxshrink.graph.edit import content, is_constant, is_op, sole_reader
+from onnxshrink.graph.edit import content, in_main_graph, is_constant, is_op, sole_reader
 from onnxshrink.graph.segment import reads
 from onnxshrink.layers import cost, fake_quant
 from onnxshrink.layers.layer import Kind, Layer, layers_of
@@ -139,7 +139,7 @@ def open_modes(
         candidate.bar("", Mode.DYNAMIC)
     if not has_data:
         candidate.bar("no data to calibrate on", Mode.STATIC)
-    if any(layer.node.graph is not model.graph for layer in candidate.integer_readers):
+    if not all(in_main_graph(layer.node, model) for layer in candidate.integer_readers):
         candidate.bar("inside a subgraph, where nothing is calibrated", Mode.STATIC)
     return candidate
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.calibration.layerwise import MAX_FAN_IN, LayerwiseCalibrator
-from onnxshrink.graph.edit import Editor, assign, content, name_of
+from onnxshrink.graph.edit import Editor, assign, content, in_main_graph, name_of
 from onnxshrink.io.models import tensor_bytes
 from onnxshrink.layers import fake_quant, slices
 from onnxshrink.layers.layer import Kind, Layer
@@ -123,13 +123,10 @@ def _input_moment(
     lead, others = candidate.lead, [x for x in candidate.readers if x is not candidate.lead]
     tied = {layer.kind for layer in others} == {Kind.EMBEDDING}
     wanted = lead.kind is Kind.DENSE and (tied or (outsized and not others))
-    seen = (
-        lead.node.graph is model.graph
-        and lead.input.producer()
-        and lead.layout.fan_in <= MAX_FAN_IN
-    )
-    moment = calibrator.second_moment(lead) if calibrator and wanted and seen else None
-    if moment is not None:
+    seen = in_main_graph(lead.node, model) and lead.input.producer()
+    if not (calibrator and wanted and seen) or lead.layout.fan_in > MAX_FAN_IN:
+        return None
+    if (moment := calibrator.second_moment(lead)) is not None:
         diagonal = np.einsum("gii->gi", moment)
         diagonal += _LOOKUP_SHARE * np.median(diagonal) + 1e-3 * diagonal.mean() + 1e-30
     return moment

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxshrink.calibration.layerwise import LayerwiseCalibrator, can_fit
 from onnxshrink.core.context import Context
-from onnxshrink.graph.edit import Editor, content
+from onnxshrink.graph.edit import Editor, content, in_main_graph
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer, read_otherwise, sift
 from onnxshrink.layers.recurrent import Gates, affine, is_recurrent, mixed_readers
@@ -99,7 +99,7 @@ class FactorizableWeight:
         layer = self.layer
         if calibrator is not None and can_fit(layer, model):
             return calibrator.moments(layer)
-        alone = len(self.readers) == 1 and layer.node.graph is model.graph
+        alone = len(self.readers) == 1 and in_main_graph(layer.node, model)
         if calibrator is not None and layer.kind is Kind.EMBEDDING and alone:
             counts = calibrator.counts(layer)
             # Half of the weight is spread evenly, for the rows that the samples never showed.
