@@ -9,11 +9,7 @@ import sys
 import typer
 
 import onnxshrink
-from onnxshrink.cli.compare import compare
-from onnxshrink.cli.distill import distill
-from onnxshrink.cli.inspect import inspect
-from onnxshrink.cli.optimize import optimize
-from onnxshrink.cli.passes import list_passes
+from onnxshrink.cli.commands import compare, distill, inspect, list_passes, optimize
 from onnxshrink.utils.errors import InputError
 
 EXIT_BAD_INPUT = 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -16,13 +16,13 @@ from onnxshrink.utils.torchrun import rank
 
 if TYPE_CHECKING:
     from onnxshrink.pipeline.result import Result
-    from onnxshrink.utils.progress import Track
 
 EXIT_BUDGET = 3
 
 
 def deliver(
-    work: Callable[[Track], Result],
+    work: Callable[..., Result],
+    options: dict[str, Any],
     out: Path,
     report: Path | None,
     models: list[Path],
@@ -30,7 +30,7 @@ def deliver(
     recipe: Path | None = None,
 ) -> None:
     """Do the work, then write and show the result; or, past the budget, its rejected sibling."""
-    from onnxshrink.report import terminal
+    from onnxshrink.report import tables, terminal
     from onnxshrink.report.document import check_report_path
 
     check_writable(out)
@@ -41,7 +41,7 @@ def deliver(
     rejection = None
     with terminal.progress_bars() as track:
         try:
-            result = work(track)
+            result = work(**options, progress=track)
         except onnxshrink.BudgetError as error:
             result, rejection, out = error.result, error, rejected
     if rank() != 0:  # Under torchrun one process writes, and gives the exit code.
@@ -51,7 +51,8 @@ def deliver(
     result.save(out)
     if recipe is not None:
         result.save_recipe(recipe)
-    terminal.show_report(result.report, out)
+    written = tables.plain(f"Wrote {out} in {result.report.seconds:.1f} s.")
+    terminal.show([*tables.summary(result.report), written])
     if rejection is not None:
         terminal.show_error(f"{rejection} The rejected model is {out}.")
         raise typer.Exit(EXIT_BUDGET)

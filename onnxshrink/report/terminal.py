@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.markup import escape
@@ -12,7 +11,6 @@ from rich.progress import Progress
 from rich.text import Text
 
 from onnxshrink.report import tables
-from onnxshrink.report.record import RunRecord
 from onnxshrink.report.wording import printable
 from onnxshrink.utils.progress import T, Track
 from onnxshrink.utils.torchrun import rank
@@ -41,10 +39,6 @@ def show(parts: Iterable[RenderableType]) -> None:
     console = Console()
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text))
-
-
-def show_report(report: RunRecord, out: Path) -> None:
-    show([*tables.summary(report), tables.plain(f"Wrote {out} in {report.seconds:.1f} s.")])
 
 
 def show_error(message: str) -> None:
