@@ -82,9 +82,8 @@ def compare(
     layers: list[Gap] = []
     notes = list(job.test.samples.notes)
     try:
-        layers = gaps(
-            *flat, spread(job.calibration or job.test.samples, _TRACED).batched(1), tolerance
-        )
+        traced = spread(job.calibration or job.test.samples, _TRACED).batched(1)
+        layers = gaps(*flat, traced, tolerance)
     except RunError as error:
         notes.append(f"The layers could not be compared: {error}")
     if any(True for _ in old.graph.subgraphs()):
@@ -148,11 +147,8 @@ def _for_both(job: Job, new: ir.Model) -> Job:
         session.run(job.feed)
     except RunError as error:
         raise _unfit(error) from error
-    if (
-        job.calibration
-        and job.calibration.tokens
-        and not allows_trimming(spread(job.calibration, _TRACED), session)
-    ):
+    trimmed = job.calibration if job.calibration and job.calibration.tokens else None
+    if trimmed and not allows_trimming(spread(trimmed, _TRACED), session):
         job = replace(job, calibration=None)
     samples = job.test.samples
     if samples.batch_size > 1 and not try_out(samples.head(2), session).stackable:

@@ -75,9 +75,7 @@ class ActivationCache:
         self._runs += self._batches
 
     def _spool(self, value: ir.Value) -> Spool[Array]:
-        if (
-            value.is_initializer() and name_of(value) not in self._live
-        ):  # A default that is not fed.
+        if value.is_initializer() and name_of(value) not in self._live:  # An unfed default.
             return Spool([content(value)] * self._runs)
         return self._live[name_of(value)][1]
 

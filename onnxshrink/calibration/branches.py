@@ -8,7 +8,7 @@ from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph.edit import in_main_graph, is_constant, is_op, required
 from onnxshrink.graph.segment import subgraphs
-from onnxshrink.layers.layer import Layer, layers_of
+from onnxshrink.layers.layer import Layer, layers_in
 
 
 def unreached_layers(model: ir.Model, samples: Samples, surely: bool = False) -> list[Layer]:
@@ -20,7 +20,7 @@ def unreached_layers(model: ir.Model, samples: Samples, surely: bool = False) ->
     cache: ActivationCache | None = None
     untaken: list[ir.Graph] = []
     for node in model.graph.all_nodes():
-        if not is_op(node, "If") or not _layers(subgraphs(node)):
+        if not is_op(node, "If") or not layers_in(subgraphs(node)):
             continue
         taken = {True, False} if surely else set()
         if in_main_graph(node, model) and not is_constant(condition := required(node, 0)):
@@ -28,9 +28,4 @@ def unreached_layers(model: ir.Model, samples: Samples, surely: bool = False) ->
             taken = {bool(each) for each in cache.fetch(condition)[0]}
         branches = {True: "then_branch", False: "else_branch"}
         untaken += [node.attributes[branches[side]].as_graph() for side in branches.keys() - taken]
-    return _layers(untaken)
-
-
-def _layers(graphs: list[ir.Graph]) -> list[Layer]:
-    nodes = dict.fromkeys(node for graph in graphs for node in graph.all_nodes())
-    return [layer for node in nodes for layer in layers_of(node)]
+    return layers_in(untaken)

@@ -81,9 +81,8 @@ class LayerwiseCalibrator:
         """How often each row of an embedding table is looked up, padding left out."""
         counts = np.zeros(layer.layout.channels)
         for rows, mask in zip(*self._current.fetch(layer.input), self._current.masks, strict=True):
-            np.add.at(
-                counts, rows[mask] if mask is not None and mask.shape == rows.shape else rows, 1
-            )
+            padded = mask is not None and mask.shape == rows.shape
+            np.add.at(counts, rows[mask] if padded else rows, 1)
         return counts
 
     def _rows(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_constant, is_op
 from onnxshrink.graph.segment import reads, subgraphs
-from onnxshrink.layers.layer import Kind, Layer, layers_of
+from onnxshrink.layers.layer import Kind, Layer, layers_in, layers_of
 
 UNKNOWN_SCALE = "reads features of unknown scale, which no sample shows"
 #: Parts of the names of operators after which all features have a known scale.
@@ -50,18 +50,13 @@ def raw_readers(model: ir.Model) -> dict[ir.Node, bool]:
                 projected[node.outputs[0]] = {node}
         elif raw.isdisjoint(reads(node)):
             scales = is_op(node, "Mul", "Div") and any(map(is_constant, node.inputs))
-            projected |= dict.fromkeys(
-                node.outputs if scales or is_op(node, *_LINEAR) else (), sources
-            )
+            if scales or is_op(node, *_LINEAR):
+                projected |= dict.fromkeys(node.outputs, sources)
         elif not (is_op(node, "Shape", "Size") or any(x in node.op_type for x in _NORMALISING)):
             bodies = subgraphs(node)
             raw.update(value for graph in bodies for value in graph.inputs)
-            raw.update(() if bodies and _hold_layers(bodies) else node.outputs)
+            raw.update(() if layers_in(bodies) else node.outputs)
     return readers
-
-
-def _hold_layers(graphs: list[ir.Graph]) -> bool:
-    return any(layers_of(node) for graph in graphs for node in graph.all_nodes())
 
 
 def keeps_columns(layer: Layer, half: bool) -> bool:
@@ -75,9 +70,7 @@ def keeps_columns(layer: Layer, half: bool) -> bool:
         stored = np.rint(matrix / steps) * steps
     # Each output counts alike, and all taps of a kernel read one column.
     sizes = np.square(matrix).mean(axis=1, keepdims=True).clip(1e-300)
-    columns = (
-        layer.layout.shape[layer.layout.axes[-1]] if layer.kind is Kind.CONV else matrix.shape[1]
-    )
+    columns = layer.layout.in_channels if layer.kind is Kind.CONV else matrix.shape[1]
     errors, wholes = (
         (np.square(x) / sizes).reshape(len(x), -1, columns, x.shape[2]).sum(axis=(1, 3))
         for x in (stored - matrix, matrix)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 
@@ -21,10 +21,9 @@ class Column:
     """One array of the file. Slices along axis 0 must be asked for in order."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
-        first = np.lib.format.read_magic(stream) == (1, 0)
-        header = (
-            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        )
+        npy = np.lib.format
+        first = npy.read_magic(stream) == (1, 0)
+        header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
         self.shape, self._fortran, self.dtype = header(stream)
         self._stream, self._size = stream, size - stream.tell()
         self._whole: Array | None = None
@@ -38,9 +37,8 @@ class Column:
     def _read(self, shape: tuple[int, ...]) -> Array:
         self.check()
         content = self._stream.read(math.prod(shape) * self.dtype.itemsize)
-        return np.frombuffer(content, self.dtype).reshape(
-            shape, order="F" if self._fortran else "C"
-        )
+        order: Literal["C", "F"] = "F" if self._fortran else "C"
+        return np.frombuffer(content, self.dtype).reshape(shape, order=order)
 
     def whole(self) -> Array:
         if self._whole is None:

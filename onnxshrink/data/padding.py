@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from onnxshrink.utils.arrays import Array, Feed
+from onnxshrink.utils.arrays import Array, ArrayOrTensor, Feed
 
 
 class Padding(NamedTuple):
@@ -47,10 +47,10 @@ def real_rows(mask: Array | None, shape: tuple[int, ...]) -> Array | None:
     return None
 
 
-def without_padding(tensor: Array, mask: Array | None) -> Array:
+def without_padding(tensor: ArrayOrTensor, mask: Array | None) -> ArrayOrTensor:
     """The vectors at real tokens; or all of a tensor that does not run over the tokens."""
-    real = real_rows(mask, tensor.shape)
-    return tensor if real is None else tensor.reshape(len(real), -1)[real]
+    real = real_rows(mask, tuple(tensor.shape))
+    return tensor if real is None else cast(ArrayOrTensor, tensor.reshape(len(real), -1)[real])
 
 
 def draw_positions(

@@ -78,6 +78,13 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return node if node.graph is value.graph else None
 
 
+def producer_before(value: ir.Value, *skipped: str) -> ir.Node | None:
+    """The node that makes ``value``, looking back through the first input of these operators."""
+    while (node := value.producer()) is not None and is_op(node, *skipped):
+        value = required(node, 0)
+    return node
+
+
 def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
     """The operand of a binary node that is not ``value``."""
     return required(node, 1 if node.inputs[0] is value else 0)
@@ -178,7 +185,7 @@ class Editor:
         return node.outputs[0]
 
     def replace(self, old: ir.Value, new: ir.Value, keep: Iterable[ir.Node | None] = ()) -> None:
-        """Let ``new`` take over the readers, name and shape of ``old``, a node's output.
+        """Let ``new`` take over the readers, name and shape of ``old``, which is no input.
 
         The nodes in ``keep``, and the producer of ``new``, go on reading ``old``.
         """
@@ -190,6 +197,8 @@ class Editor:
             for index, output in enumerate(old.graph.outputs):
                 if output is old:
                     old.graph.outputs[index] = new
+        if old.is_initializer() and old.graph is not None:
+            old.graph.initializers.pop(name_of(old))
         old.name, new.name = new.name, old.name
         new.type, new.shape = old.type, None if old.shape is None else old.shape.copy()
 

@@ -102,8 +102,8 @@ class SymbolicShapes:
             case "MatMul" if len(x) > 1 and len(shapes[1]) > 1:
                 return (*broadcast(x[:-2], shapes[1][:-2]), x[-2], shapes[1][-1])
             case "Gemm" if len(x) == len(shapes[1]) == 2:
-                flip_a, flip_b = (bool(attributes.get_int(n, 0)) for n in ("transA", "transB"))
-                return x[flip_a], shapes[1][not flip_b]
+                flip_a, flip_b = (attributes.get_int(name, 0) for name in ("transA", "transB"))
+                return x[1 if flip_a else 0], shapes[1][0 if flip_b else 1]
             case "Conv":
                 return (x[0], shapes[1][0], *[None] * (len(x) - 2))
             case "Shape":
@@ -147,9 +147,10 @@ class SymbolicShapes:
             return None
         result: list[Dim | None] = list(x)
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=False):
-            result[axis] = (
-                self._extent(x[axis], start, end) if start and end and step == 1 else None
-            )
+            if start and end and step == 1:
+                result[axis] = self._extent(x[axis], start, end)
+            else:
+                result[axis] = None
         return result
 
     def _extent(self, size: Dim, start: Dim, end: Dim) -> Dim | None:

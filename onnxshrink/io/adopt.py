@@ -73,16 +73,11 @@ def _paired(
 
 
 def _check_input(own: ir.Value, twin: ir.Value) -> None:
-    fits = (
-        own.shape is None
-        or twin.shape is None
-        or (
-            len(own.shape) == len(twin.shape)
-            and all(
-                not isinstance(a, int) or a == b for a, b in zip(own.shape, twin.shape, strict=True)
-            )
-        )
-    )
+    fits = True
+    if own.shape is not None and twin.shape is not None:
+        pairs = zip(own.shape, twin.shape, strict=False)
+        fixed = [(a, b) for a, b in pairs if isinstance(a, int)]
+        fits = len(own.shape) == len(twin.shape) and all(a == b for a, b in fixed)
     if not fits or own.dtype != twin.dtype:
         raise ModelError(
             f"The student takes {own.name!r} as {own.dtype} {own.shape}, but the teacher takes "

@@ -24,21 +24,17 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._pages: dict[Path, mmap.mmap] = {}
-        self._files: dict[str, Path] = {}
-
-    @property
-    def files(self) -> set[Path]:
-        """The files that were read, with links resolved."""
-        return set(self._files.values())
+        #: The files that were read, with links resolved, by the location that the model names.
+        self.files: dict[str, Path] = {}
 
     def attach(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         location = os.fspath(tensor.location)
         try:
-            if location not in self._files:
-                self._files[location] = self._find(location)
-            return self._read(tensor, self._files[location])
+            if location not in self.files:
+                self.files[location] = self._find(location)
+            return self._read(tensor, self.files[location])
         except ModelError:
             raise
         except FileNotFoundError as error:

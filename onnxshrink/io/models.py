@@ -75,7 +75,7 @@ def _read(path: Path) -> ir.Model:
             value.shape = ir.Shape(tensor.shape.numpy())
     reader = external.Reader(path)
     replace_tensors(model, reader.attach)
-    _SOURCE_FILES.set(model.graph, (_place(path), reader.files))
+    _SOURCE_FILES.set(model.graph, (_place(path), set(reader.files.values())))
     return model
 
 

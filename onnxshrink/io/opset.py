@@ -51,13 +51,11 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
             rank = len(shapes.get(name_of(node.outputs[0]), ()))
             if node.attributes.get_int("axis", 1) == rank - 1:
                 node.attributes["axis"] = ir.AttrInt64("axis", -1)
-    weights = {}
-    for value in list(hollow.graph.initializers.values()):
-        if is_constant(value) and value.const_value and value.const_value.size > _SHAPE_SIZED:
-            weights[name_of(value)] = model.graph.initializers[name_of(value)]
-            hollow.graph.initializers.pop(name_of(value))
-            value.shape = ir.Shape(value.const_value.shape.numpy())
-            value.type, value.const_value = ir.TensorType(value.const_value.dtype), None
+    weights = set()
+    for name, value in hollow.graph.initializers.items():
+        if is_constant(value) and (tensor := value.const_value) and tensor.size > _SHAPE_SIZED:
+            weights.add(name)  # As a default, it is hidden from the converter.
+            value.shape, value.type = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
             hollow.graph.inputs.append(value)
     try:
         with defaults_hidden(hollow):
@@ -65,7 +63,7 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return False
     graph = deserialize(proto).graph
-    stored = weights | {name_of(value): value for value in listed(model)}
+    stored = {name_of(value): value for value in listed(hollow)}
     for value in [value for value in graph.inputs if value.name in stored]:
         if value.name in weights:
             graph.inputs.remove(value)

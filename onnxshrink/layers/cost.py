@@ -77,17 +77,11 @@ def weighted_products(model: ir.Model) -> int:
     """How many nodes multiply by stored weights, be they float or already quantized."""
 
     def counts(node: ir.Node) -> bool:
-        sources = [value.producer() for value in node.inputs if value is not None]
-        restored = any(
-            is_op(source, "DequantizeLinear") and is_constant(source.inputs[0])
-            for source in sources
-            if source is not None
-        )
-        if is_op(node, "MatMul", "Gemm", "Conv") and restored:
+        sources = filter(None, (value.producer() for value in node.inputs if value is not None))
+        restored = any(is_op(x, "DequantizeLinear") and is_constant(x.inputs[0]) for x in sources)
+        if node.op_type in INTEGER_KERNELS or (restored and is_op(node, "MatMul", "Gemm", "Conv")):
             return True
-        return node.op_type in INTEGER_KERNELS or (
-            bool(layers_of(node)) and "Gather" not in node.op_type
-        )
+        return bool(layers_of(node)) and "Gather" not in node.op_type
 
     return sum(map(counts, model.graph.all_nodes()))
 
@@ -119,6 +113,5 @@ def integer_time(layer: Layer, shapes: Shapes) -> float:
     time = NODE + max(rate * count, _READ_INTEGER) * layout.size
     time += (_REQUANTIZE * count + _CHANNEL_SCALE) * layout.channels
     if layout.groups > 1 and not layer.depthwise:
-        taps = layout.fan_in // layout.shape[layout.axes[-1]]
-        time += _GATHER_TAP * count * layout.groups * taps
+        time += _GATHER_TAP * count * layout.groups * math.prod(layout.kernel)
     return time

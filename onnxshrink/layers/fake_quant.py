@@ -23,6 +23,8 @@ from onnxshrink.layers.layout import Layout
 from onnxshrink.solve.grids import QuantParams, bias_codes
 from onnxshrink.utils.arrays import Array
 
+QDQ_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+
 
 @dataclass(frozen=True)
 class WeightGrid:

@@ -141,7 +141,13 @@ class Layer:
 
 def find_layers(model: ir.Model) -> list[Layer]:
     """The layers of a model, subgraphs included, in the order in which they run."""
-    return [layer for node in model.graph.all_nodes() for layer in layers_of(node)]
+    return layers_in([model.graph])
+
+
+def layers_in(graphs: Iterable[ir.Graph]) -> list[Layer]:
+    """The layers of these graphs and of their subgraphs, each once."""
+    nodes = dict.fromkeys(node for graph in graphs for node in graph.all_nodes())
+    return [layer for node in nodes for layer in layers_of(node)]
 
 
 def layers_by_name(model: ir.Model) -> dict[str, Layer]:

@@ -40,6 +40,16 @@ class Layout:
         """Terms in the sum that makes one output."""
         return self.size // self.channels
 
+    @property
+    def in_channels(self) -> int:
+        """Input channels of one group."""
+        return self.shape[self.axes[-1]]
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        """The spatial sizes of a Conv's weight; empty for a matrix."""
+        return tuple(self.shape[axis] for axis in self.axes[1:-1])
+
     def to_matrix(self, tensor: Array) -> Array:
         grouped = tensor.transpose(self.axes).reshape(self.groups, -1, self.fan_in)
         return np.ascontiguousarray(grouped.transpose(0, 2, 1))

@@ -56,7 +56,7 @@ class Gates(Layer):
     def slopes(self) -> Array:
         """For each gate, how much of an error passes through its activation."""
         names = self.node.attributes.get_strings("activations") or ("Sigmoid", "Tanh")
-        chosen = [names[0]] * (self.gates - 1) + [names[self.gates > 1]]
+        chosen = [names[0]] * (self.gates - 1) + [names[1 if self.gates > 1 else 0]]
         return np.array([_SLOPES.get(name.lower(), 1) for name in chosen], np.float32)
 
     @property

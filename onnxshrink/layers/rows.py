@@ -22,7 +22,7 @@ def layer_rows(layer: Layer, x: Array, y: Array, positions: Array) -> tuple[Arra
     """``X`` and ``Y`` at some output positions, each float32 ``(groups, rows, columns)``."""
     groups, count = layer.layout.groups, len(positions)
     if layer.kind is Kind.CONV:
-        taps = _patches(layer.node, _kernel(layer), x, y.shape, positions)
+        taps = _patches(layer.node, np.array(layer.layout.kernel), x, y.shape, positions)
     else:
         taps = channel_rows(x, -1, positions)[:, None]
     inputs = taps.reshape(count, taps.shape[1], groups, -1).transpose(2, 0, 1, 3)
@@ -31,10 +31,6 @@ def layer_rows(layer: Layer, x: Array, y: Array, positions: Array) -> tuple[Arra
         inputs.reshape(groups, count, -1).astype(np.float32, copy=False),
         outputs.transpose(1, 0, 2).astype(np.float32, copy=False),
     )
-
-
-def _kernel(layer: Layer) -> Array:
-    return np.array([layer.layout.shape[axis] for axis in layer.layout.axes[1:-1]])
 
 
 def _patches(
@@ -55,6 +51,6 @@ def _patches(
     offsets = np.indices(tuple(kernel)).reshape(rank, 1, -1) * dilations[:, None, None]
     where = (np.array(place) * strides[:, None] - ahead[:, None])[:, :, None] + offsets
     inside = ((where >= 0) & (where < size[:, None, None])).all(axis=0)
-    patches: Array = np.moveaxis(x, 1, -1)[(sample[:, None], *(where * inside))]
+    patches: Array = np.moveaxis(x, 1, -1)[(sample[:, None], *np.where(inside, where, 0))]
     patches[~inside] = 0
     return patches

@@ -10,6 +10,7 @@ from onnxshrink.graph.edit import (
     CONTRIB,
     Editor,
     is_op,
+    producer_before,
     remove_unused,
     required,
     sole_reader,
@@ -84,10 +85,7 @@ def _shield(editor: Editor, integer: set[ir.Node]) -> None:
     for node in list(editor.model.graph):
         if node in integer or not is_op(node, "Conv", "ConvTranspose", "Gemm"):
             continue
-        producer = required(node, 0).producer()
-        while producer is not None and is_op(producer, *_MOVERS):
-            producer = required(producer, 0).producer()
-        if fake_quant.is_simulated(producer):
+        if fake_quant.is_simulated(producer_before(required(node, 0), *_MOVERS)):
             node.replace_input_with(0, editor.op(node, "Sum", required(node, 0)))
 
 
@@ -99,9 +97,8 @@ def is_dilated_average(node: ir.Node) -> bool:
 def _shield_pools(editor: Editor) -> None:
     """Keep float pools in float. onnxruntime would pick a very slow uint8 kernel, or fail."""
     for node in list(editor.model.graph):
-        in_float = is_op(node, "MaxPool") and not fake_quant.is_simulated(
-            required(node, 0).producer()
-        )
+        source = required(node, 0).producer() if is_op(node, "MaxPool") else None
+        in_float = is_op(node, "MaxPool") and not fake_quant.is_simulated(source)
         if in_float or is_dilated_average(node):
             for reader in node.outputs[0].consumers():
                 if fake_quant.is_simulated(reader):

@@ -39,7 +39,7 @@ def emit(editor: Editor, node: ir.Node, weights: Sequence[Sequence[ir.Value]]) -
     of the float weight. Scale and zero point are initializers: scalars, or one entry for each row
     of all gates. With a scale per row, all zero points must agree, and be 0 for int8 codes.
     """
-    directions = 1 + (node.attributes.get_string("direction") == "bidirectional")
+    directions = 2 if node.attributes.get_string("direction") == "bidirectional" else 1
     matrices, grids = [], []
     for codes, scale, zero in weights:
         rows, points = max(content(scale).size, content(zero).size), content(zero)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, name_of
+from onnxshrink.graph.edit import Editor, ints, name_of
 from onnxshrink.layers import fake_quant, slices
 from onnxshrink.lowering.packing import Packer
 from onnxshrink.solve.grids import whole_blocks
@@ -71,10 +71,9 @@ class Stored:
     @property
     def offset(self) -> ir.Value:
         """As :attr:`zero`, but a scalar if all agree, which the product kernels take faster."""
-        first = np.array(self.grid.zero.flat[0])
-        return (
-            self.zero if np.ptp(self.grid.zero) else self.once("_zero0", lambda p: p.plain(first))
-        )
+        if np.ptp(self.grid.zero):
+            return self.zero
+        return self.once("_zero0", lambda packer: packer.plain(np.array(self.grid.zero.flat[0])))
 
     def codes_as(self, before: ir.Node, axes: tuple[int, ...]) -> ir.Value:
         """The codes with their axes in this order. onnxruntime transposes them once, at load."""
@@ -102,9 +101,8 @@ class Stored:
         def spread(suffix: str, array: Array) -> ir.Value:
             if array.size == 1:
                 return self.floats(suffix, array.reshape(()))
-            return pick(
-                self.floats(suffix, (self.in_blocks if grid.block else layout.spread)(array))
-            )
+            shaped = self.in_blocks(array) if grid.block else layout.spread(array)
+            return pick(self.floats(suffix, shaped))
 
         if grid.block:
             codes = self.once("_q", lambda packer: self.pack(packer, self.in_blocks(self.matrix)))
@@ -116,11 +114,9 @@ class Stored:
         value = editor.op(before, "Mul", value, spread("_step", grid.scale))
         if grid.block and layout.fan_in % grid.block:
             value = editor.op(before, "Flatten", value)
-            ends = (np.array([each], np.int64) for each in (0, layout.fan_in, 1))
-            value = editor.op(before, "Slice", value, *ends)
+            value = editor.op(before, "Slice", value, ints(0), ints(layout.fan_in), ints(1))
         if grid.block:
-            shape = np.array([layout.shape[axis] for axis in layout.axes], np.int64)
-            value = editor.op(before, "Reshape", value, shape)
+            value = editor.op(before, "Reshape", value, ints(*np.take(layout.shape, layout.axes)))
             value = editor.op(before, "Transpose", value, perm=np.argsort(layout.axes).tolist())
         if dtype != ir.DataType.FLOAT:
             value = editor.op(before, "Cast", value, to=dtype)
@@ -131,7 +127,6 @@ class Stored:
         if weight.uses() or weight.is_graph_output():
             assert weight.const_value is not None
             decoded = self.decode(self._first_reader(), weight.const_value.dtype)
-            self._graph.initializers.pop(self._name)
             self.editor.replace(weight, decoded)
 
     def _first_reader(self) -> ir.Node:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
 from onnxshrink.report import tables, wording
-
-if TYPE_CHECKING:
-    from onnxshrink.report.findings import Comparison, Gap, Inspection, Reach
+from onnxshrink.report.findings import Comparison, Gap, Inspection, Reach
 
 _LAYERS, _OPERATORS = 20, 6  # Rows, unless all are asked for.
 _NUMBERS = ("Bytes", "Multiplies", "Time", "Nodes", "Layers", "Error")
@@ -22,9 +19,15 @@ def _share(part: float, whole: float) -> str:
     return f"{100 * part / whole:.1f}%" if part else "-"
 
 
-def _left_out(count: int, what: str) -> Iterator[RenderableType]:
-    if count > 0:
-        yield tables.plain(f"{what} left out: {count}. --all shows them.", "dim")
+def _section(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], total: int = 0, what: str = ""
+) -> Iterator[RenderableType]:
+    """A table, unless it has no rows, and how many of ``total`` rows it leaves out."""
+    if rows:
+        yield ""
+        yield tables.table(*headers, rows=rows, numbers=_NUMBERS)
+    if total > len(rows):
+        yield tables.plain(f"{what} left out: {total - len(rows)}. --all shows them.", "dim")
 
 
 def inspection(found: Inspection, everything: bool) -> Iterator[RenderableType]:
@@ -47,45 +50,29 @@ def inspection(found: Inspection, everything: bool) -> Iterator[RenderableType]:
         shown = heapq.nlargest(_LAYERS, range(len(layers)), costs.__getitem__)
         layers = [layers[place] for place in sorted(shown)]
         others = heapq.nlargest(_OPERATORS, others, lambda x: weight(x.bytes, x.time_ms))
-    if layers:
-        yield ""
-        yield tables.table(
-            *("Layer", "Runs as", "Bytes", "Multiplies", "Time"),
-            rows=[
-                (
-                    *(x.name, x.kernel or f"{x.operator} (not run)", wording.size(x.bytes)),
-                    *(wording.count(x.multiplies), _share(x.time_ms, time)),
-                )
-                for x in layers
-            ],
-            numbers=_NUMBERS,
+    rows: list[tuple[object, ...]] = [
+        (
+            *(x.name, x.kernel or f"{x.operator} (not run)", wording.size(x.bytes)),
+            *(wording.count(x.multiplies), _share(x.time_ms, time)),
         )
-        yield from _left_out(len(found.layers) - len(layers), "Cheaper layers")
-    if others:
-        yield ""
-        yield tables.table(
-            *("Other operators", "Nodes", "Bytes", "Time"),
-            rows=[
-                (x.operator, x.nodes, wording.size(x.bytes), _share(x.time_ms, time))
-                for x in others
-            ],
-            numbers=_NUMBERS,
-        )
-        yield from _left_out(len(found.others) - len(others), "Cheaper operators")
-    yield ""
+        for x in layers
+    ]
+    headers = ["Layer", "Runs as", "Bytes", "Multiplies", "Time"]
+    yield from _section(headers, rows, len(found.layers), "Cheaper layers")
+    rows = [(x.operator, x.nodes, wording.size(x.bytes), _share(x.time_ms, time)) for x in others]
+    headers = ["Other operators", "Nodes", "Bytes", "Time"]
+    yield from _section(headers, rows, len(found.others), "Cheaper operators")
     if any(each.layers or each.refused for each in found.passes):
-        yield tables.table(
-            *("Pass", "Layers", "Bytes", "Time", "Not for"),
-            rows=[
-                (
-                    *(x.name, f"{x.layers} of {len(found.layers)}"),
-                    *(_share(x.bytes, total.bytes), _share(x.time_ms, time), _refusals(x)),
-                )
-                for x in found.passes
-            ],
-            numbers=_NUMBERS,
-        )
+        rows = [
+            (
+                *(x.name, f"{x.layers} of {len(found.layers)}"),
+                *(_share(x.bytes, total.bytes), _share(x.time_ms, time), _refusals(x)),
+            )
+            for x in found.passes
+        ]
+        yield from _section(["Pass", "Layers", "Bytes", "Time", "Not for"], rows)
     else:
+        yield ""
         yield tables.plain("No layer has float weights, so no lossy pass applies.")
     yield from tables.notes(found.notes)
 
@@ -111,10 +98,9 @@ def comparison(found: Comparison, everything: bool) -> Iterator[RenderableType]:
     if everything or first is not None:
         start = max((first or 0) - 2, 0)
         shown = found.layers if everything else found.layers[start : start + _LAYERS // 2]
-        yield ""
         rows = [(gap.name, gap.operator, _gap(gap)) for gap in shown]
-        yield tables.table("Layer", "Operator", "Error", rows=rows, numbers=_NUMBERS)
-        yield from _left_out(len(found.layers) - len(shown), "Layers and outputs")
+        headers = "Layer", "Operator", "Error"
+        yield from _section(headers, rows, len(found.layers), "Layers and outputs")
     yield from tables.changed_samples(found.quality, None if everything else _LAYERS // 2)
     yield from tables.notes(found.notes)
 

@@ -6,14 +6,11 @@ import base64
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import jinja2
 
 from onnxshrink.report import wording
-
-if TYPE_CHECKING:
-    from onnxshrink.report.record import RunRecord
+from onnxshrink.report.record import RunRecord
 
 
 def render_page(report: RunRecord) -> str:

@@ -7,17 +7,14 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
+from onnxshrink.contract import Point
 from onnxshrink.report.wording import printable
-
-if TYPE_CHECKING:
-    from onnxshrink.contract import Point
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#8a929c"
 _WIDE = 30  # Costs that differ by more than this factor get a logarithmic axis.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import RenderableType
@@ -12,9 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onnxshrink.report import wording
-
-if TYPE_CHECKING:
-    from onnxshrink.report.record import Quality, RunRecord
+from onnxshrink.report.record import Quality, RunRecord
 
 
 def plain(text: object, style: str = "") -> Text:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rich import filesize
 
-if TYPE_CHECKING:
-    from onnxshrink.report.record import Check, Figures, PassRecord, Quality, RunRecord
+from onnxshrink.report.record import Check, Figures, PassRecord, Quality, RunRecord
 
 CHECK_HEADERS = "Output", "Check", "Drop", "At most", "Limit", "Unit"
 _WORTH_MORE_SAMPLES = 1.05

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxshrink.layers.fake_quant import QDQ_OPS
 from onnxshrink.runtime.profile import NodeTime, profile
 from onnxshrink.runtime.session import Loaded
 from onnxshrink.utils.arrays import Feed
@@ -21,7 +22,6 @@ from onnxshrink.utils.arrays import Feed
 _MARK = re.compile(r"<#(\d+)#>")
 #: Operators that onnxruntime puts around layers and names after them, but that hold none.
 _HELPERS = ("Transpose", "ReorderInput", "ReorderOutput", "Reshape", "Cast", "Split")
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def layer_times(model: ir.Model, work: Mapping[ir.Node, int], feed: Feed, thread
         if numbers is None:
             return None
         node = nodes[max(map(int, numbers))]
-        added = timed.operator in (*_HELPERS, *_CONVERSIONS) and timed.operator != node.op_type
+        added = timed.operator in (*_HELPERS, *QDQ_OPS) and timed.operator != node.op_type
         return None if added else node
 
     anchors = [anchor(timed) for timed in found.nodes]

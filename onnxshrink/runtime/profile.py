@@ -62,14 +62,8 @@ def profile(model: ir.Model, feed: Feed, threads: int, seconds: float = 0.3) -> 
         optimized = read_dump(dump)
     outputs = {node.name: tuple(map(name_of, node.outputs)) for node in optimized.graph.all_nodes()}
     first, *rest = _runs(events)
-    nodes = [
-        NodeTime(
-            *key[:2],
-            1e-6 * min(run[key] for run in rest or [first]),
-            outputs.get(key[0], ()),
-        )
-        for key in first
-    ]
+    least = {key: 1e-6 * min(run[key] for run in rest or [first]) for key in first}
+    nodes = [NodeTime(*key[:2], least[key], outputs.get(key[0], ())) for key in first]
     return Profile(nodes, Loaded.of(optimized))
 
 

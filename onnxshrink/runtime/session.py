@@ -154,9 +154,8 @@ def _explained(error: Exception, dump: Path | None) -> Exception:
         return MemoryError(message)
     if "is not a registered function/op" in message:
         message += f". For a custom operator, set {CUSTOM_OPS} to the path of its library."
-    if dump is not None and re.search(
-        "Failed writing|serialization failed|Failed to write", message
-    ):
+    unwritten = re.search("Failed writing|serialization failed|Failed to write", message)
+    if dump is not None and unwritten:
         return no_scratch_space("onnxruntime could not finish a file")
     return RunError(message)
 

@@ -15,13 +15,13 @@ from onnxshrink.io.models import is_big
 from onnxshrink.runtime.session import Session
 from onnxshrink.utils.arrays import Feed
 
-_ROUNDS = 5
+_ROUNDS, _SECONDS = 5, 0.4
 _SLOWER, _SLOWER_BY = 1.05, 3e-7  # A ratio and seconds, within which timing cannot tell.
 _FINE_THREAD_CLOCK = sys.platform != "win32"  # There it ticks every 16 ms.
 
 
 def latencies(
-    models: Sequence[ir.Model], feeds: Sequence[Feed], threads: int, seconds: float = 0.4
+    models: Sequence[ir.Model], feeds: Sequence[Feed], threads: int, seconds: float = _SECONDS
 ) -> list[float]:
     """The seconds that each model takes for one run, as the mean over the feeds.
 
@@ -56,10 +56,10 @@ def is_slower(before: float, after: float) -> bool:
 
 
 def side_by_side(
-    old: ir.Model, new: ir.Model, feeds: Sequence[Feed], threads: int, seconds: float = 0.4
+    old: ir.Model, new: ir.Model, feeds: Sequence[Feed], threads: int
 ) -> tuple[float, float]:
     """Both latencies. A new model that seems slower is timed again, for longer."""
-    before, after = latencies([old, new], feeds, threads, seconds)
+    before, after = latencies([old, new], feeds, threads, _SECONDS)
     if is_slower(before, after):
-        before, after = latencies([old, new], feeds, threads, 3 * seconds)
+        before, after = latencies([old, new], feeds, threads, 3 * _SECONDS)
     return before, after

@@ -45,16 +45,15 @@ class BlockCirculant:
     def matrix(self) -> Array:
         (groups, p, q, k), (rows, columns) = self.vectors.shape, self.corner
         rotations = sliding_window_view(np.tile(self.vectors, 2), k, axis=-1)[..., :0:-1, :]
-        whole = (
-            rotations[..., :rows, :columns].swapaxes(2, 3).reshape(groups, p * rows, q * columns)
-        )
+        blocks = rotations[..., :rows, :columns]
+        whole = blocks.swapaxes(2, 3).reshape(groups, p * rows, q * columns)
         cut: Array = whole[:, : self.inputs, : self.outputs]
         return cut if self.gains is None else cut * self.gains
 
 
 def _cut(array: Array, axis: int, block: int) -> Array:
     """An axis as two: blocks, and places within one. The last block is filled up with zeros."""
-    pads = [(0, -side % block * (each == axis)) for each, side in enumerate(array.shape)]
+    pads = [(0, -side % block if at == axis else 0) for at, side in enumerate(array.shape)]
     return np.pad(array, pads).reshape(*array.shape[:axis], -1, block, *array.shape[axis + 1 :])
 
 

@@ -34,6 +34,5 @@ def sign_grid(matrix: Array, scaled: bool) -> QuantParams:
     if scaled:
         scale = np.abs(matrix).mean(axis=1, keepdims=True)
         scale = shortened(np.maximum(scale, max(_LEAST_SHARE * scale.max(), SMALLEST_SCALE)))
-    return QuantParams(
-        scale, np.zeros(scale.shape, np.int8), -1, 1, magnitudes=(1,), pinned=not scaled
-    )
+    zero = np.zeros(scale.shape, np.int8)
+    return QuantParams(scale, zero, -1, 1, magnitudes=(1,), pinned=not scaled)

@@ -54,9 +54,8 @@ class ActivationStats:
 
     def divided(self, scales: Array) -> ActivationStats:
         """The sketch of the tensor with each channel divided by a positive number."""
-        return ActivationStats(
-            self.rows / scales, self.lows / scales, self.highs / scales, self.seen
-        )
+        rows, lows, highs = (a / scales for a in (self.rows, self.lows, self.highs))
+        return ActivationStats(rows, lows, highs, self.seen)
 
     def floored(self, floor: Array) -> ActivationStats:
         """The sketch of the tensor with each channel raised to at least its ``floor``."""
@@ -111,14 +110,14 @@ def fit_range(
         zero = round(-low / scale)
 
     def grid(step: float) -> ActivationGrid:
-        return ActivationGrid(
-            step, zero, histogram.squared_error(-zero * step, (_STEPS - zero) * step)
-        )
+        noise = histogram.squared_error(-zero * step, (_STEPS - zero) * step)
+        return ActivationGrid(step, zero, noise)
 
     if not pow2:
         return grid(float(scale))
     above = float(power_of_two(np.array(scale)))
-    return min(map(grid, [above, *[above / 2] * (method != "minmax")]), key=lambda g: g.noise)
+    steps = [above] if method == "minmax" else [above, above / 2]
+    return min(map(grid, steps), key=lambda each: each.noise)
 
 
 class _Histogram:

@@ -93,7 +93,7 @@ def _fit(
         return at(1)
     best, lowest = at(1).scale, np.inf
     # Few values in a block leave little to clip; few levels make much worth clipping.
-    deepest = max(0.1 * grid.bits, 0.2) + 0.3 * bool(form.block)
+    deepest = max(0.1 * grid.bits, 0.2) + (0.3 if form.block else 0)
     for trial in map(at, np.geomspace(1, min(deepest, 0.9), _CLIPPINGS)):
         error = (np.square(trial.nearest(matrix) - matrix) * importance).sum(axes, keepdims=True)
         best, lowest = np.where(error < lowest, trial.scale, best), np.minimum(error, lowest)
@@ -110,7 +110,7 @@ def _spanning(matrix: Array, form: Format, axes: int | None) -> QuantParams:
     above, below = largest(matrix), -matrix.min(axis=axes, keepdims=True, initial=0)
     if form.symmetric and (form.signed or below.any()):
         high = 2 ** (bits - 1) - 1
-        low = -high - (bits < 8)
+        low = -high - 1 if bits < 8 else -high
         scale = np.maximum(above / high, below / -low)
         if form.block:  # A negative scale gives the extra level to the side that needs it.
             flipped = np.maximum(below / high, above / -low)

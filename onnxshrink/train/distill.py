@@ -122,8 +122,9 @@ def _train(
     error = distributed.from_lead(lambda: objective.error)
     if error < _EXACT and not labelled:
         return None
-    varied = _VARIED_WITH_LABELS * (config.alpha < 1) if labelled else _VARIED
-    varied *= config.augment and bool(augmentable(samples.first.feed))
+    varied = _VARIED_WITH_LABELS if labelled else _VARIED
+    if not (config.augment and augmentable(samples.first.feed)) or (labelled and config.alpha == 1):
+        varied = 0.0
     batches = DistillationBatches(samples.sorted_by_length().batched(size), teacher, device)
     path = config.checkpoint
     checkpoint = Checkpoint(path, _digest(student, batches, config, job)) if path else None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnxshrink.graph.edit import CONTRIB
-from onnxshrink.graph.segment import reads
+from onnxshrink.graph.segment import reads, segment
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.train.constants import known_type, stored
 from onnxshrink.train.tensors import TORCH_TYPES, to_array, to_tensor
@@ -53,22 +53,12 @@ class Fallback:
         )
 
     def _alone(self, types: tuple[ir.DataType, ...]) -> ir.Model:
-        everything = reads(self._node)
-        graph = ir.GraphView(
-            everything,
-            self._outputs,
-            nodes=[self._node],
-            opset_imports=self._model.opset_imports,
-            name="fallback",
-        ).clone()
-        typed = dict(zip(self._inputs, types, strict=True))
-        for value, twin in zip(everything, list(graph.inputs), strict=True):
-            if value in typed:
-                twin.type, twin.shape, twin.const_value = ir.TensorType(typed[value]), None, None
-            else:
-                graph.inputs.remove(twin)
-                twin.const_value = stored(value)
-                graph.register_initializer(twin)
-        for output in graph.outputs:
-            output.shape = None
-        return ir.Model(graph, ir_version=max(self._model.ir_version, 4))
+        typed = {value.name or "": dtype for value, dtype in zip(self._inputs, types, strict=True)}
+        constants = (value.producer() for value in reads(self._node) if value not in self._inputs)
+        part = segment(self._model, [*filter(None, constants), self._node], self._outputs, typed)
+        for value in part.graph.inputs:
+            value.type = ir.TensorType(typed[value.name or ""])
+        for value in (*part.graph.inputs, *part.graph.outputs):
+            value.shape = None
+        part.ir_version = max(part.ir_version, 4)
+        return part

@@ -8,11 +8,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from onnxshrink.data.padding import without_padding
 from onnxshrink.graph.edit import name_of
 from onnxshrink.graph.segment import reads
 from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.flow import SHAPE_READERS, dependents, ordered
-from onnxshrink.train.losses import real_part
 from onnxshrink.train.student import Student
 
 _MOST_BLOCKS = 24
@@ -63,7 +63,7 @@ def choose_features(student: Student, runs: list[list[str]], batch: Distillation
 def _alike(actual: Tensor, expected: Tensor | None, batch: DistillationBatch) -> bool:
     if expected is None or expected.ndim < 2 or getattr(actual, "shape", None) != expected.shape:
         return False
-    actual, expected = real_part(actual.float(), batch), real_part(expected, batch)
+    actual, expected = (without_padding(x, batch.mask) for x in (actual.float(), expected))
     error = (actual - expected).square().sum()
     if not error < _UNRELATED * (expected - expected.mean()).square().sum():
         return False

@@ -90,12 +90,8 @@ class Rounding(nn.Module):
         if self._learnt is None:
             return self.first
         scale: Tensor = self._learnt()[..., None]
-        # A narrow grid's scales are stored as bfloat16.
-        return (
-            straight_through(scale.bfloat16().float(), scale)
-            if self._gridded.grid.narrow
-            else scale
-        )
+        narrow = self._gridded.grid.narrow  # A narrow grid's scales are stored as bfloat16.
+        return straight_through(scale.bfloat16().float(), scale) if narrow else scale
 
     def forward(self, weight: Tensor) -> Tensor:
         layout, grid = self._gridded.layout, self._gridded.grid

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxshrink.data.labels import IGNORED, class_labels
-from onnxshrink.data.padding import real_rows
+from onnxshrink.data.padding import real_rows, without_padding
 from onnxshrink.data.samples import Batch
 from onnxshrink.evaluation.metrics.error import Error
 from onnxshrink.evaluation.pairs import Pair
@@ -25,17 +25,9 @@ _MASKED = 1e30
 _LEAST_VARIANCE = 1e-20  # Below this, a value is constant.
 
 
-def real_part(value: Tensor, batch: DistillationBatch) -> Tensor:
-    """The rows of the real tokens if the value runs over tokens; else all of it."""
-    real = real_rows(batch.mask, tuple(value.shape))
-    if real is None:
-        return value
-    return value.reshape(len(real), -1)[torch.from_numpy(real).to(value.device)]
-
-
 def _unmasked(actual: Tensor, expected: Tensor, batch: DistillationBatch) -> tuple[Tensor, Tensor]:
     """Both without padding, and zero where the teacher has a mask's infinity."""
-    actual, expected = real_part(actual, batch), real_part(expected, batch)
+    actual, expected = without_padding(actual, batch.mask), without_padding(expected, batch.mask)
     if expected.sum().abs() < _MASKED:
         return actual, expected
     usable = expected.abs() < _MASKED
@@ -117,7 +109,7 @@ class SoftLabels:
         scores = (classes_last(each, self.axis) for each in (actual, expected))
         both = list(map(_logits, scores, self.probabilities))
         shape = tuple(both[0].shape)
-        student, teacher = (real_part(logits, batch).reshape(-1, shape[-1]) for logits in both)
+        student, teacher = (without_padding(x, batch.mask).reshape(-1, shape[-1]) for x in both)
         new, old = ((logits / self.temperature).log_softmax(1) for logits in (student, teacher))
         soft = self.temperature**2 * _mean((old.exp() * (old - new)).sum(1))
         if batch.labels is None or not self.alpha:

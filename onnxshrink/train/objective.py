@@ -53,21 +53,18 @@ class Objective(nn.Module):
         self._inner: _Terms = [(x.output, SquaredError.fit(x, examples)) for x in whole]
         self._outer: _Terms = []
         for name, error in errors:
-            judges = [metric for metric in metrics if name in metric.outputs]
-            scores = next((x for x in judges if isinstance(x, ClassScores)), None)
+            readers = [metric for metric in metrics if name in metric.outputs]
+            scores = next((x for x in readers if isinstance(x, ClassScores)), None)
             if scores is None or name in own:
                 self._outer.append((name, error))
             if scores is not None:
                 sides = found, [batch.targets for batch in examples]
                 new, old = (_are_probabilities([x[name] for x in each], scores) for each in sides)
                 alpha = plan.alpha if scores.teaches_labels else 0.0
-                self._outer.append(
-                    (name, SoftLabels(plan.temperature, alpha, (new, old), scores.axis))
-                )
-            for embedding in (x for x in judges if isinstance(x, Cosine)):
-                self._outer.append(
-                    (name, partial(cosine_error, first=embedding.pooling == "first"))
-                )
+                soft_labels = SoftLabels(plan.temperature, alpha, (new, old), scores.axis)
+                self._outer.append((name, soft_labels))
+            poolings = (x.pooling for x in readers if isinstance(x, Cosine))
+            self._outer += [(name, partial(cosine_error, first=x == "first")) for x in poolings]
 
         @torch.no_grad()
         def at_first(terms: _Terms) -> float:

@@ -57,10 +57,8 @@ def make_plan(
 ) -> Plan:
     work, count = job.work * samples.fill(), len(samples)
     usual = min(int(_BATCH_WORK / work), count // _LEAST_BATCHES, _BATCH_MOST)
-    if samples.stackable:
-        batch = min(config.batch or max(usual, _BATCH_LEAST), count)
-    else:
-        batch = min(config.batch or _BATCH_LEAST, count)
+    usual = max(usual, _BATCH_LEAST) if samples.stackable else _BATCH_LEAST
+    batch = min(config.batch or usual, count)
     per_epoch = math.ceil(count / batch) / rank_count()
     few = are_few(samples, sum(p.numel() for p in student.parameters()))
     varied = config.augment and augmentable(samples.first.feed)
@@ -69,16 +67,14 @@ def make_plan(
         affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
         most = _MOST_EPOCHS if varied or not few else _MOST_EPOCHS_ON_FEW
         epochs = max(effort * min(affordable, most, _MOST_STEPS / per_epoch), 1)
-    features = (
-        _FEATURES * (few or bool(config.blocks)) if config.features is None else config.features
-    )
+    features, blocks = _FEATURES if few or config.blocks else 0.0, _BLOCKS if few else 0.0
     return Plan(
         epochs=epochs,
         steps=math.ceil(epochs * per_epoch),
         batch=batch,
         parts=1 if samples.stackable else batch,
-        features=features,
-        blocks=_BLOCKS * few if config.blocks is None else config.blocks,
+        features=features if config.features is None else config.features,
+        blocks=blocks if config.blocks is None else config.blocks,
         temperature=config.temperature or (_TEMPERATURE_FOR_FEW if few else _TEMPERATURE),
         alpha=config.alpha,
         few=few,

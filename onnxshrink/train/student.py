@@ -110,10 +110,8 @@ def _freeze(layer: Layer) -> None:
 
 def _release_scales(model: ir.Model) -> None:
     """Let activation scales train, but not past a Clip, which would then stop fusing."""
-    quantizers = [
-        n for n in model.graph if is_op(n, "QuantizeLinear") and fake_quant.is_simulated(n)
-    ]
-    for node in quantizers:
+    quantizers = (node for node in model.graph if is_op(node, "QuantizeLinear"))
+    for node in filter(fake_quant.is_simulated, quantizers):
         scale = required(node, 1)
         bounds = fake_quant.clamp_bounds(required(node, 0).producer()) or ()
         capped = any(bound and math.isfinite(bound) for bound in bounds)

@@ -65,7 +65,9 @@ class Trainer:
         self._course, self._held_out = course, held_out
         self._parallel = distributed.parallel(objective)
         self._parameters, self._rates = list(rates), list(rates.values())
-        groups = [{"params": [p], "weight_decay": weight_decay * (p.ndim > 1)} for p in rates]
+        groups = [
+            {"params": [p], "weight_decay": weight_decay if p.ndim > 1 else 0.0} for p in rates
+        ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-10, fused=True)
         device = self._parameters[0].device
         self._device = device.type
@@ -99,9 +101,7 @@ class Trainer:
                         checkpoint.save(self._state())
                         saved = time.monotonic()
                     if stop:
-                        distributed.totals(
-                            0
-                        )  # Once a rank ends, torchrun ends rank 0: wait for it.
+                        distributed.totals(0)  # Wait for rank 0, which torchrun would kill.
                         raise KeyboardInterrupt
                 self._end_tick(tick, checkpoint)
         self._restore(self._best)
@@ -110,10 +110,8 @@ class Trainer:
     def _progress(self) -> float:
         """From 0 to 1: by the steps or, if they would overrun the time, by the clock."""
         history = self._history
-        by_steps, by_clock = (
-            history.step / self._plan.steps,
-            (history.clock - _GRACE) / (1 - _GRACE),
-        )
+        by_steps = history.step / self._plan.steps
+        by_clock = (history.clock - _GRACE) / (1 - _GRACE)
         history.hurried |= by_steps < min(by_clock, 1)
         return max(by_steps, by_clock)
 
@@ -193,7 +191,7 @@ class Trainer:
         history, steps = History(**state["history"]), self._plan.steps
         least, most = (math.ceil(steps * (history.tick + x) / _TICKS) for x in (0, 1))
         cut_short = history.hurried or history.back_offs > MOST_BACK_OFFS
-        if not (least - 1) * (not cut_short) <= history.step <= min(most + 1, steps):
+        if not (0 if cut_short else least - 1) <= history.step <= min(most + 1, steps):
             return False
         # Some checkpoints of version 1 hold the scales of grids with another axis of size one.
         stored, own = ([t.squeeze().shape for t in x] for x in (state["best"], self._parameters))

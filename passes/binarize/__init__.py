@@ -73,7 +73,7 @@ class Binarize(Pass):
                 "converted. Export it at that opset or later, or leave out activations=true."
             )
         weights, untouched = gridding.float_weights(model, context)
-        outcome = Outcome(model, untouched=untouched, notes=[gridding.NOT_PACKED] * (not packs))
+        outcome = Outcome(model, untouched=untouched, notes=[] if packs else [gridding.NOT_PACKED])
         leads = [gridding.lead_of(readers) for readers in weights]
         spared = self._small_ends(model)
         refusals = {x.name: activations.refusal(x, model) for x in leads if self.activations}
@@ -81,9 +81,8 @@ class Binarize(Pass):
         self._round(model, context, leads, spared, binary)
         how = self._choose_kernel(model, context, binary, can_xor, outcome.notes)
         for lead, readers in zip(leads, weights, strict=True):
-            what = "signs" + (
-                f", with float inputs: {why}" if (why := refusals.get(lead.name)) else ""
-            )
+            why = refusals.get(lead.name)
+            what = f"signs, with float inputs: {why}" if why else "signs"
             what = f"signs and binary inputs, {how[lead.name]}" if lead.name in how else what
             what = "8 bits: a small first or last layer" if lead.name in spared else what
             outcome.changed |= dict.fromkeys((layer.name for layer in readers), what)

@@ -44,14 +44,11 @@ class Rewriter:
         vectors = at_load.cast(vectors, stored, _FLOAT)
         gains = None
         if found.gains is not None:
-            gains = editor.constant(
-                weight.graph, found.gains.reshape(-1), f"{name_of(weight)}_gain"
-            )
+            gains = editor.constant(weight.graph, found.gains.ravel(), f"{name_of(weight)}_gain")
         needed = Form.DENSE in (forms[layer.name] for layer in target.readers)
         name = f"{target.layer.name}/{'circulant' if needed else 'expand'}"
         whole = _expand(at_load, target, found, vectors, gains, editor.fresh(name))
         whole = at_load.cast(whole, _FLOAT, stored)
-        weight.graph.initializers.pop(name_of(weight))
         editor.replace(weight, whole)
         for layer in target.readers:
             if forms[layer.name] is not Form.DENSE:
@@ -96,9 +93,8 @@ class Rewriter:
             y = emit("Add", y, bias)
         if not flat:
             leading = emit("Slice", emit("Shape", source), emit.ints(0), emit.ints(-1))
-            y = emit(
-                "Reshape", y, emit("Concat", leading, emit.ints(found.outputs), axis=0), allowzero=1
-            )
+            sizes = emit("Concat", leading, emit.ints(found.outputs), axis=0)
+            y = emit("Reshape", y, sizes, allowzero=1)
         if layer.kind is Kind.CONV:
             last = len(layer.layout.shape) - 1
             y = emit("Transpose", y, perm=(0, last, *range(1, last)))
@@ -107,9 +103,8 @@ class Rewriter:
 
     def _tables(self, size: int) -> tuple[ir.Value, ir.Value]:
         if size not in self._cosines:
-            self._cosines[size] = waves.cosines(
-                Emitter(self.editor, self.editor.model.graph[0]), size
-            )
+            at_load = Emitter(self.editor, self.editor.model.graph[0])
+            self._cosines[size] = waves.cosines(at_load, size)
         return self._cosines[size]
 
 

@@ -61,7 +61,7 @@ def best_split(p: int, q: int, block: int) -> Split:
     def work(split: Split) -> float:
         inputs, outputs = p * split.stride, q * split.stride
         each = split.size * (inputs + outputs) + _READ * inputs * outputs + _WAVE
-        extra_nodes = 2 * (split.stride > 1) + 2 * (split.length > block)
+        extra_nodes = (2 if split.stride > 1 else 0) + (2 if split.length > block else 0)
         return _wave_count(split.size) * each + cost.NODE * extra_nodes
 
     sizes = range(2, _LARGEST_DFT + 1)

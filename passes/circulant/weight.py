@@ -46,9 +46,7 @@ def _refusal(readers: list[Layer]) -> str | None:
     for layer in readers:
         if layer.kind is Kind.EMBEDDING:
             return "a table"
-        if layer.kind is Kind.CONV and any(
-            layer.layout.shape[a] > 1 for a in layer.layout.axes[1:-1]
-        ):
+        if layer.kind is Kind.CONV and any(size > 1 for size in layer.layout.kernel):
             return "not pointwise"
         if layer.kind is Kind.OTHER and not is_recurrent(layer):
             return "of a kind that has no circulant form"

@@ -60,9 +60,8 @@ class GateShare(Pass):
         calibrator, shapes = context.calibrator(outcome.model, model), context.shapes(model)
         for readers in job.track(chosen, "Sharing gates"):
             lead = gates_of(readers[0])
-            moments = (
-                calibrator.moments(lead) if calibrator and can_fit(lead, outcome.model) else None
-            )
+            fits = can_fit(lead, outcome.model)
+            moments = calibrator.moments(lead) if calibrator and fits else None
             fit = partial(nearest, matrices=self.matrices, per_unit=self.per_unit)
             if moments is None:
                 sharing = fit(lead.matrix(), np.ones(lead.gates), covariance=None)

@@ -98,7 +98,7 @@ class Inq(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         packs = gridding.require_opset(model, context, packing.OPSET)
         weights, untouched = gridding.float_weights(model, context)
-        outcome = Outcome(model, untouched=untouched, notes=[gridding.NOT_PACKED] * (not packs))
+        outcome = Outcome(model, untouched=untouched, notes=[] if packs else [gridding.NOT_PACKED])
         names = [gridding.lead_of(readers).name for readers in weights]
         shares, states = _shares(self.schedule or _BY_BITS[self.bits]), dict[str, Progress]()
         trains = bool(names) and (can_train(model, context) if self.train is None else self.train)

@@ -93,12 +93,9 @@ class Builder:
         measured: dict[str, str],
     ) -> None:
         analysis = self.analysis
-        options = analysis.options  # The kernel for blocks finds its own scales in each run.
-        blocks = (options.mode, options.scale, analysis.context.keep_kernels) == (
-            "auto",
-            "float",
-            False,
-        )
+        options, keep_kernels = analysis.options, analysis.context.keep_kernels
+        # The kernel for blocks finds its own scales in each run, so it suits no stated scheme.
+        blocks = options.mode == "auto" and options.scale == "float" and not keep_kernels
         integer: dict[Mode, list[Layer]] = {Mode.STATIC: [], Mode.DYNAMIC: []}
         for name, twin in twins.items():
             config = plan[name]
@@ -107,14 +104,10 @@ class Builder:
             elif config.mode in integer:
                 integer[config.mode] += twin.integer_readers
             elif config.mode is Mode.WEIGHT_ONLY and twin.block and blocks:
-                fits = config.bits <= 8 and not config.coded
-                fits = (
-                    fits
-                    and not read_otherwise(twin.readers)
-                    and can_emit(twin.readers, twin.lead.layout, twin.block)
-                )
-                for layer in twin.readers * fits:
-                    fake_quant.set_kernel(layer, Kernel.BLOCKS)
+                fits = config.bits <= 8 and not config.coded and not read_otherwise(twin.readers)
+                if fits and can_emit(twin.readers, twin.lead.layout, twin.block):
+                    for layer in twin.readers:
+                        fake_quant.set_kernel(layer, Kernel.BLOCKS)
         regions = Regions(editor.model, integer[Mode.STATIC], analysis.shapes, analysis.usable)
         regions.insert(editor, lambda name: analysis.grid(measured.get(name, name)))
         if analysis.options.scale == "pow2":
@@ -122,10 +115,8 @@ class Builder:
         restored: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
         dynamic = set(integer[Mode.DYNAMIC])
         for layer in filter(dynamic.__contains__, layers.values()):
-            key = layer.input, layer.node.graph
-            restored[key] = restored.get(key) or fake_quant.quantize_dynamic(
-                editor, layer.node, key[0]
-            )
+            if (key := (layer.input, layer.node.graph)) not in restored:
+                restored[key] = fake_quant.quantize_dynamic(editor, layer.node, layer.input)
             layer.node.replace_input_with(0, restored[key])
         for layer in (*integer[Mode.STATIC], *integer[Mode.DYNAMIC]):
             fake_quant.set_kernel(layer, Kernel.INTEGER)

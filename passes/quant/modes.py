@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxshrink.backends import Backend
 from onnxshrink.graph.edit import content, in_main_graph, is_constant, is_op, sole_reader
-from onnxshrink.graph.segment import reads
+from onnxshrink.graph.segment import ancestors, reads
 from onnxshrink.layers import cost, fake_quant
 from onnxshrink.layers.layer import Kind, Layer, layers_of
 from onnxshrink.lowering import lstm_kernel
@@ -47,7 +47,7 @@ class LayerQuantConfig:
     def __str__(self) -> str:
         if self.mode in (Mode.HALF, Mode.FLOAT) or (self.bits, self.coded) == (8, False):
             return str(self.mode)
-        return f"{self.mode}, {'about ' * self.coded}{self.bits:g} bits"
+        return f"{self.mode}, {'about ' if self.coded else ''}{self.bits:g} bits"
 
     @classmethod
     def parse(cls, text: int | str) -> LayerQuantConfig:
@@ -176,13 +176,14 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
     """Leave integer kernels only where they pay for the conversions around them."""
     convs = [c for c in candidates if c.modes and c.lead.kind is Kind.CONV]
     total = sum(cost.float_time(c.lead, shapes) for c in convs)
-    upstream = _upstream_of(candidates, model)
+    nodes = (x.node for c in candidates for x in c.readers if in_main_graph(x.node, model))
+    upstream = set(ancestors(value for node in nodes for value in reads(node)))
     for candidate in convs:
         layer = candidate.lead
         float_time = cost.float_time(layer, shapes)
         # In float it would need conversions of its own, unless nothing comes before it.
-        inputs = cost.elements(layer.input, shapes) * (1 if layer.input.producer() else -1)
-        edges = inputs + cost.elements(layer.output, shapes) * bool(layer.input.producer())
+        inputs, outputs = (cost.elements(value, shapes) for value in (layer.input, layer.output))
+        edges = inputs + outputs if layer.input.producer() else -inputs
         if cost.integer_time(layer, shapes) > float_time + cost.CONVERSION * edges:
             candidate.bar(_SLOWER)
         elif layer.node not in upstream and float_time < _CHEAP_TAIL * total:
@@ -191,7 +192,7 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
     for candidate in convs:
         if candidate.lead.node in losing:
             candidate.bar(_SLOWER)
-    outputs: set[ir.Value] = set()
+    quantized: set[ir.Value] = set()
     for candidate in candidates:
         layer = candidate.lead
         if layer.kind is Kind.OTHER and layer.layout.size < _SMALL_LSTM and layer.slot == 2:
@@ -201,15 +202,6 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
         entry = cost.NODE + _QUANTIZE_ELEMENT * cost.positions(layer, shapes) * layer.layout.fan_in
         gain = cost.float_time(layer, shapes) - cost.integer_time(layer, shapes)
         if gain <= entry:
-            candidate.bar(_SLOWER, *[Mode.DYNAMIC] * (gain > 0 and chained(layer, outputs)))
-        outputs |= integer_outputs(static_layers([candidate]))
-
-
-def _upstream_of(candidates: list[Candidate], model: ir.Model) -> set[ir.Node | None]:
-    """The nodes whose results reach some layer."""
-    layers = {layer.node for candidate in candidates for layer in candidate.readers}
-    upstream: set[ir.Node | None] = set()
-    for node in reversed(model.graph):
-        if node in layers or node in upstream:
-            upstream.update(value.producer() for value in reads(node))
-    return upstream
+            stays_static = gain > 0 and chained(layer, quantized)
+            candidate.bar(_SLOWER, *([Mode.DYNAMIC] if stays_static else []))
+        quantized |= integer_outputs(static_layers([candidate]))

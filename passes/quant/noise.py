@@ -12,9 +12,7 @@ from onnxshrink.utils.arrays import Array
 def by_input_channel(layer: Layer) -> Array:
     """The weight as ``(groups, taps, channels, outputs)``."""
     matrix = layer.matrix()
-    return matrix.reshape(
-        len(matrix), -1, layer.layout.shape[layer.layout.axes[-1]], matrix.shape[2]
-    )
+    return matrix.reshape(len(matrix), -1, layer.layout.in_channels, matrix.shape[2])
 
 
 class NoiseModel:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.spatial import distance
 
-from onnxshrink.graph.edit import is_op, required
+from onnxshrink.graph.edit import producer_before
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer
 from onnxshrink.utils.arrays import Array
@@ -26,21 +26,12 @@ def assumed_moment(layer: Layer) -> Array | None:
     layout = layer.layout
     if layer.kind not in (Kind.DENSE, Kind.CONV) or layout.fan_in > _MAX_FAN_IN:
         return None
-    *kernel, channels = (layout.shape[axis] for axis in layout.axes[1:])
-    mean = _MEAN * _is_rectified(layer)
+    kernel, channels = layout.kernel, layout.in_channels
+    bounds = fake_quant.clamp_bounds(producer_before(layer.input, *_KEEP_SIGN, *fake_quant.QDQ_OPS))
+    mean = _MEAN if bounds is not None and bounds[0] == 0 else 0.0
     if layout.fan_in == channels and not mean:
         return None
     taps = np.indices(kernel or [1]).reshape(len(kernel) or 1, -1).T
     alike = _NEIGHBOUR ** distance.cdist(taps, taps) + _OWN * np.eye(len(taps))
     moment = np.kron(alike.astype(np.float32), np.eye(channels, dtype=np.float32)) + mean
     return np.broadcast_to(moment, (layout.groups, *moment.shape))
-
-
-def _is_rectified(layer: Layer) -> bool:
-    node = layer.input.producer()
-    while node is not None and (
-        is_op(node, *_KEEP_SIGN, "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear")
-    ):
-        node = required(node, 0).producer()
-    bounds = fake_quant.clamp_bounds(node)
-    return bounds is not None and bounds[0] == 0

@@ -34,9 +34,7 @@ def store_as_half(editor: Editor, layer: Layer) -> None:
     assert weight.graph is not None and weight.const_value is not None
     tensor = slices.map_channels(weight, layer.layout, lambda matrix, _: matrix, np.float16)
     half = editor.constant(weight.graph, tensor, name_of(weight))
-    restored = editor.op(weight.graph[0], "Cast", half, to=weight.const_value.dtype)
-    weight.graph.initializers.pop(name_of(weight))
-    editor.replace(weight, restored)
+    editor.replace(weight, editor.op(weight.graph[0], "Cast", half, to=weight.const_value.dtype))
 
 
 def bias_floor(bias: Array, input_scale: Array | float) -> Array:
@@ -107,8 +105,7 @@ def _format(candidate: Candidate, config: LayerQuantConfig, options: QuantOption
         block=0 if config.coded else candidate.block,
         paired=integer and not (lead.depthwise and lead.layout.channels == lead.layout.groups),
         one_zero=integer and lead.kind is not Kind.DENSE,  # All that those kernels take.
-        signed=fake_quant.kernel_of(lead)
-        is fake_quant.Kernel.LSTM,  # Both matrices must be of one type.
+        signed=fake_quant.kernel_of(lead) is fake_quant.Kernel.LSTM,  # W and R need one type.
         pow2=options.scale == "pow2",
     )
 

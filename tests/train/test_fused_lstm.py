@@ -4,10 +4,11 @@ import pytest
 
 pytest.importorskip("torch")
 
+import onnx_ir as ir
 import torch
 
 from onnxshrink.train.bridge import to_torch
-from onnxshrink.train.ops.recurrent import lstm
+from onnxshrink.train.ops import bind
 from tests.recurrent_nets import recurrent
 from tests.train.models import assert_agrees
 
@@ -28,7 +29,8 @@ def test_outputs_and_gradients_equal_those_of_the_loop(direction, count, layout)
 
     def results(**options):
         x, h, c = (given[index].transpose(0, layout) for index in (0, 4, 5))
-        outputs = lstm(x, *given[1:4], None, h, c, direction=direction, layout=layout, **options)
+        node = ir.node("LSTM", [], {"direction": direction, "layout": layout, **options})
+        outputs = bind(node, {"": 14})([x, *given[1:4], None, h, c], x.device)
         return outputs, torch.autograd.grad(sum(y.sin().sum() for y in outputs), given)
 
     torch.testing.assert_close(results(), results(clip=1e9), atol=1e-4, rtol=1e-4)

@@ -59,9 +59,8 @@ def classes_of(
     place = {name: index for index, name in enumerate(names)}
     places = {f: place[parts[level]] if parts else NO_FOLDER for f, parts in folders.items()}
     found = np.array([places[os.path.dirname(file)] for file in files]).reshape(-1, batch)
-    return Classes(
-        names, found, None if stated is None else _numberings(names, readings_of(stated))
-    )
+    numberings = None if stated is None else _numberings(names, readings_of(stated))
+    return Classes(names, found, numberings)
 
 
 def _key(name: str) -> str:

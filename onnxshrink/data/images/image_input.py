@@ -74,10 +74,8 @@ def image_input(inputs: list[Input], steps: Steps, usual_layout: str | None) -> 
     spec, batched = others[0], True
     if len(dims) == 2:  # Flattened.
         square = isinstance(dims[1], int) and math.isqrt(dims[1]) ** 2 == dims[1]
-        dims, layout = (
-            ("?", _DEPTHS[steps.channels or ("grey" if square else "rgb")], "?", "?"),
-            "nchw",
-        )
+        depth = _DEPTHS[steps.channels or ("grey" if square else "rgb")]
+        dims, layout = ("?", depth, "?", "?"), "nchw"
         if dims[1] != 1:
             layout = _layout(spec, ("?",) * 4, steps.layout, usual_layout)
     elif len(dims) == 3 and not ({dims[0], dims[2]} & {3, 4} or dims[2] == 1):

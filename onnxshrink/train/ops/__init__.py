@@ -1,6 +1,6 @@
 """ONNX's operators as torch functions. Importing a family enters it in the table."""
 
-from onnxshrink.train.ops import (
+from onnxshrink.train.ops import (  # noqa: F401
     attention,
     conv,
     dense,
@@ -16,21 +16,4 @@ from onnxshrink.train.ops import (
 )
 from onnxshrink.train.ops.table import OPERATORS, Call, UnsupportedError, bind
 
-__all__ = [
-    "OPERATORS",
-    "Call",
-    "UnsupportedError",
-    "attention",
-    "bind",
-    "conv",
-    "dense",
-    "elementwise",
-    "index",
-    "layout",
-    "quantize",
-    "recurrent",
-    "reduce",
-    "resize",
-    "sequence",
-    "signal",
-]
+__all__ = ["OPERATORS", "Call", "UnsupportedError", "bind"]

@@ -12,12 +12,8 @@ from onnxshrink.train.tensors import full_precision
 
 
 @op("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
-
-
 @op("FusedMatMul", CONTRIB)
-def fused_matmul(
+def matmul(
     a: Tensor,
     b: Tensor,
     *,
@@ -45,7 +41,7 @@ def gemm(
 ) -> Tensor:
     if c is not None and a.ndim == 2:
         return torch.addmm(c, a.T if transA else a, b.T if transB else b, beta=beta, alpha=alpha)
-    y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
+    y = matmul(a, b, alpha=alpha, transA=transA, transB=transB)
     return y if c is None or not beta else y + beta * c
 
 

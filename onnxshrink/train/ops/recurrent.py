@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,7 +15,12 @@ from onnxshrink.train.ops.table import Floats, op
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activations = Sequence[Literal["Sigmoid", "Tanh", "Relu"]]
 _ACTIVATIONS = {"Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Relu": torch.relu}
-_LSTM_ACTIVATIONS: Activations = ("Sigmoid", "Tanh", "Tanh") * 2
+#: The default activations of one direction.
+_USUAL: dict[str, Activations] = {
+    "RNN": ("Tanh",),
+    "GRU": ("Sigmoid", "Tanh"),
+    "LSTM": ("Sigmoid", "Tanh", "Tanh"),
+}
 _TORCH_GATES = [0, 2, 3, 1]  # From ONNX's input, output, forget, cell to torch's order.
 
 
@@ -31,44 +37,6 @@ class _Cell:
     def gate(self, which: int, x: Tensor) -> Tensor:
         clipped = x if self.clip is None else x.clamp(-self.clip, self.clip)
         return _ACTIVATIONS[self.activations[which]](clipped)
-
-
-def _unroll(
-    step: Callable[..., list[Tensor]],
-    x: Tensor,
-    weights: tuple[Tensor, Tensor, Tensor | None],
-    lengths: Tensor | None,
-    initial: list[Tensor | None],
-    activations: Activations,
-    clip: float | None,
-    direction: Direction,
-    layout: int,
-) -> tuple[Tensor, ...]:
-    """Run `step(cell, projected input, *state)`; give all hidden states, then each last state."""
-    w, r, bias = weights
-    x = x.transpose(0, 1) if layout else x
-    blank = x.new_zeros(x.shape[1], r.shape[2])
-    bias = w.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
-    share = len(activations) // len(w)
-    histories, finals = [], []
-    for d in range(len(w)):
-        input_bias, state_bias = bias[d].chunk(2)
-        cell = _Cell(d, r[d], state_bias, activations[d * share :], clip)
-        inputs = list(enumerate(F.linear(x, w[d], input_bias).unbind()))
-        state = [blank if s is None else s.select(layout, d) for s in initial]
-        history = [blank] * len(inputs)
-        for t, projected in reversed(inputs) if d or direction == "reverse" else inputs:
-            new = step(cell, projected, *state)
-            if lengths is None:
-                state, history[t] = new, new[0]
-            else:
-                live = (t < lengths)[:, None]
-                state = [torch.where(live, n, s) for n, s in zip(new, state, strict=True)]
-                history[t] = torch.where(live, new[0], 0)
-        histories.append(torch.stack(history, layout))
-        finals.append(state if lengths is None else [s * (lengths > 0)[:, None] for s in state])
-    last = [torch.stack(states, layout) for states in zip(*finals, strict=True)]
-    return torch.stack(histories, 1 + layout), *last
 
 
 def _rnn_step(cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
@@ -115,61 +83,20 @@ def _fused_lstm(
     x = x.transpose(0, layout)
     blank = x.new_zeros(len(w), x.shape[1], r.shape[2])
     state = [blank if s is None else s.transpose(0, layout).contiguous() for s in initial]
-    backward = [0] * (direction == "reverse")
+    backward = [0] if direction == "reverse" else []
     training, both = torch.is_grad_enabled(), len(w) == 2
     y, *last = torch.lstm(
         x.flip(backward), state, parameters, bias is not None, 1, 0.0, training, both, False
     )
     y = torch.unflatten(y.flip(backward), 2, (len(w), -1))
-    return y.transpose(0, 1) if layout else y.transpose(1, 2), *(
-        s.transpose(0, layout) for s in last
-    )
+    y = y.transpose(0, 1) if layout else y.transpose(1, 2)
+    return y, *(s.transpose(0, layout) for s in last)
 
 
 @op("RNN", outputs=2)
-def rnn(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Activations = ("Tanh",) * 2,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> tuple[Tensor, ...]:
-    return _unroll(_rnn_step, x, (w, r, bias), lengths, [h], activations, clip, direction, layout)
-
-
 @op("GRU", outputs=2)
-def gru(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    h: Tensor | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Activations = ("Sigmoid", "Tanh") * 2,
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    layout: int = 0,
-    linear_before_reset: int = 0,
-) -> tuple[Tensor, ...]:
-    step = functools.partial(_gru_step, linear_before_reset=linear_before_reset)
-    return _unroll(step, x, (w, r, bias), lengths, [h], activations, clip, direction, layout)
-
-
 @op("LSTM", outputs=3)
-def lstm(
+def recurrent(
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -181,17 +108,50 @@ def lstm(
     *,
     activation_alpha: Floats = (),
     activation_beta: Floats = (),
-    activations: Activations = _LSTM_ACTIVATIONS,
+    activations: Activations = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int = 0,
     input_forget: int = 0,
     layout: int = 0,
+    linear_before_reset: int = 0,
+    node: ir.Node,
 ) -> tuple[Tensor, ...]:
-    usual = tuple(activations) == _LSTM_ACTIVATIONS[: len(activations)]
-    plain = usual and peepholes is None and clip is None and not input_forget
-    # On CUDA the kernel wants its weights in one buffer, and warns at each call.
-    if plain and x.is_cpu and x.numel() and (lengths is None or (lengths == x.shape[layout]).all()):
-        return _fused_lstm(x, (w, r, bias), [h, c], direction, layout)
-    step = functools.partial(_lstm_step, peepholes=peepholes, input_forget=input_forget)
-    return _unroll(step, x, (w, r, bias), lengths, [h, c], activations, clip, direction, layout)
+    """Gives the hidden states of all steps, then each last state."""
+    usual = tuple(_USUAL[node.op_type]) * 2
+    activations, initial = tuple(activations) or usual, [h]
+    step: Callable[..., list[Tensor]] = _rnn_step
+    if node.op_type == "GRU":
+        step = functools.partial(_gru_step, linear_before_reset=linear_before_reset)
+    elif node.op_type == "LSTM":
+        step = functools.partial(_lstm_step, peepholes=peepholes, input_forget=input_forget)
+        initial.append(c)
+        plain = peepholes is None and clip is None and not input_forget
+        # On CUDA torch's kernel wants its weights in one buffer, and warns at each call.
+        fits = plain and activations == usual[: len(activations)] and x.is_cpu and x.numel()
+        if fits and (lengths is None or (lengths == x.shape[layout]).all()):
+            return _fused_lstm(x, (w, r, bias), initial, direction, layout)
+
+    x = x.transpose(0, 1) if layout else x
+    blank = x.new_zeros(x.shape[1], r.shape[2])
+    bias = w.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
+    share = len(activations) // len(w)
+    histories, finals = [], []
+    for d in range(len(w)):
+        input_bias, state_bias = bias[d].chunk(2)
+        cell = _Cell(d, r[d], state_bias, activations[d * share :], clip)
+        inputs = list(enumerate(F.linear(x, w[d], input_bias).unbind()))
+        state = [blank if s is None else s.select(layout, d) for s in initial]
+        history = [blank] * len(inputs)
+        for t, projected in reversed(inputs) if d or direction == "reverse" else inputs:
+            new = step(cell, projected, *state)
+            if lengths is None:
+                state, history[t] = new, new[0]
+            else:
+                live = (t < lengths)[:, None]
+                state = [torch.where(live, n, s) for n, s in zip(new, state, strict=True)]
+                history[t] = torch.where(live, new[0], 0)
+        histories.append(torch.stack(history, layout))
+        finals.append(state if lengths is None else [s * (lengths > 0)[:, None] for s in state])
+    last = [torch.stack(states, layout) for states in zip(*finals, strict=True)]
+    return torch.stack(histories, 1 + layout), *last

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -98,23 +99,15 @@ def top_k(
 
 
 @op("Softmax", since=13)
-def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return x.softmax(axis)
+@op("LogSoftmax", since=13)
+def softmax(x: Tensor, *, axis: int = -1, node: ir.Node) -> Tensor:
+    return x.softmax(axis) if node.op_type == "Softmax" else x.log_softmax(axis)
 
 
 @op("Softmax")
-def softmax_of_flattened(x: Tensor, *, axis: int = 1) -> Tensor:
-    return flatten(x, axis=axis).softmax(1).reshape(x.shape)
-
-
-@op("LogSoftmax", since=13)
-def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return x.log_softmax(axis)
-
-
 @op("LogSoftmax")
-def log_softmax_of_flattened(x: Tensor, *, axis: int = 1) -> Tensor:
-    return flatten(x, axis=axis).log_softmax(1).reshape(x.shape)
+def softmax_of_flattened(x: Tensor, *, axis: int = 1, node: ir.Node) -> Tensor:
+    return softmax(flatten(x, axis=axis), node=node).reshape(x.shape)
 
 
 @op("LpNormalization")
