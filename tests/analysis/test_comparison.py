@@ -7,6 +7,7 @@ from PIL import Image
 
 import onnxshrink
 from onnxshrink.analysis import comparison
+from onnxshrink.runtime.timing import latencies
 from tests.cases import CASES
 from tests.helpers import column_error, error, run, shrink
 from tests.kinds import KINDS
@@ -19,7 +20,7 @@ ORDER = np.random.default_rng(0).permutation(64)
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(comparison, "_TIMING", 0.001)
+    monkeypatch.setattr(comparison, "latencies", lambda *args: latencies(*args[:3], 0.001))
 
 
 def compare(first, second, **options):

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -28,7 +30,7 @@ def test_the_nodes_are_those_that_onnxruntime_runs(name):
     assert not name or found.nodes[1].name == name
 
 
-def test_a_loop_does_not_count_the_nodes_in_it_again():
+def test_a_loop_does_not_count_the_nodes_in_it_again(tmp_path, monkeypatch):
     def node(name, operator, start, length):
         args = {"op_name": operator, "node_index": "0"}
         return {
@@ -41,8 +43,10 @@ def test_a_loop_does_not_count_the_nodes_in_it_again():
 
     events = [node("a", "Relu", 0, 5), node("b", "Mul", 12, 20), node("b", "Mul", 40, 30)]
     events += [node("c", "Loop", 10, 70), {"cat": "Session", "name": "model_run"}]
-    (run,) = profile._runs(events)
-    assert {key[0]: spent for key, spent in run.items()} == {"a": 5, "b": 50, "c": 20}
+    (trace := tmp_path / "trace.json").write_text(json.dumps(events))
+    monkeypatch.setattr("onnxruntime.InferenceSession.end_profiling", lambda _: str(trace))
+    found = profile.profile(load_model(parsed("y = Relu(x)")), FEED, 1, 0.01)
+    assert {x.name: round(1e6 * x.seconds) for x in found.nodes} == {"a": 5, "b": 50, "c": 20}
 
 
 def test_memory_counts_weights_as_they_are_after_folding():

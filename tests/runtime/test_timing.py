@@ -1,17 +1,18 @@
+import sys
 import time
 
 import onnx_ir as ir
+import pytest
 
-from onnxshrink.runtime import timing
 from onnxshrink.runtime.timing import latencies
 from tests.stacks import samples, stack
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its thread clock is too coarse to be used")
 def test_time_that_other_processes_take_counts_only_on_several_threads(monkeypatch):
     """Each reading of the wall clock finds that a minute has gone by."""
     minutes = iter(range(0, 10**6, 60))
     monkeypatch.setattr(time, "perf_counter", lambda: next(minutes))
-    monkeypatch.setattr(timing, "_FINE_THREAD_CLOCK", True)
     models = [ir.from_proto(stack())]
     assert latencies(models, [samples()], 1) < [60] == latencies(models, [samples()], 2)
 

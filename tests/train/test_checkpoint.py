@@ -7,9 +7,9 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import onnxshrink
-from onnxshrink.train.trainer import Trainer
 from tests.helpers import shrink
 from tests.train.nets import classifier, notes, samples
 
@@ -20,26 +20,29 @@ def tune(path=None, data=None, **options):
 
 
 @pytest.mark.parametrize("crash", [False, True])
-def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, monkeypatch, request, crash):
+def test_a_resumed_run_gives_the_file_of_an_unbroken_one(tmp_path, request, crash):
     # A test run in the background inherits an ignored SIGINT.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    whole, path, real, steps = tune(), tmp_path / "state.pt", Trainer._step, []
+    path, steps, stop_at = tmp_path / "state.pt", [], None
 
-    def step(self):
-        steps.append(self._history.step)
-        if len(steps) == 25:
+    def count(*_):
+        steps.append(1)
+        if len(steps) == stop_at:
             if crash:
                 raise MemoryError
             signal.raise_signal(signal.SIGINT)
-        real(self)
 
-    monkeypatch.setattr(Trainer, "_step", step)
+    request.addfinalizer(register_optimizer_step_pre_hook(count).remove)
+    whole, total = tune(), len(steps)
+    steps.clear()
+    stop_at = 25
     with pytest.raises(MemoryError if crash else KeyboardInterrupt):
         tune(path)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert tune(path) == whole
-    assert 0 < steps[25] < 25 if crash else steps[25] == 25
+    repeated = len(steps) - total
+    assert 1 < repeated < stop_at if crash else repeated == 0
     steps.clear()
     assert tune(path, time="1h") == whole and not steps
     assert list(tmp_path.iterdir()) == [path]
@@ -57,22 +60,21 @@ def test_a_run_of_format_1_resumes_with_the_samples_that_it_fitted_on(tmp_path, 
     assert torch.load(path)["version"] == 1
 
 
-def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, monkeypatch):
+def test_format_2_resumes_behind_passes_that_rounded_otherwise(tmp_path, request):
     path = tmp_path / "state.pt"
-    with monkeypatch.context() as patch:
-        patch.setattr("onnxshrink.solve.ranges._CLIPPING_HARM", 0.001)
-        tune(path)
+    step = onnxshrink.Finetune(checkpoint=path, epochs=2)
+    shrink(classifier(), ["svd:rank=4,quant:mode=static:range=percentile", step], samples())
     with pytest.raises(onnxshrink.UsageError, match="another run"):
         tune(path)
     torch.save(stored := torch.load(path) | {"version": 2}, path)
-    step = onnxshrink.Finetune(checkpoint=path, epochs=2)
     for model, rank in ((classifier(seed=1), 4), (classifier(), 3)):
         with pytest.raises(onnxshrink.UsageError, match="another run"):
             shrink(model, [f"svd:rank={rank},quant:mode=static", step], samples())
     for epochs in (1, 50):
         with pytest.raises(onnxshrink.UsageError, match="another run"):
             tune(path, epochs=epochs)
-    monkeypatch.setattr(Trainer, "_step", None)
+    hook = register_optimizer_step_pre_hook(lambda *_: pytest.fail("A finished run took a step."))
+    request.addfinalizer(hook.remove)
     result = shrink(classifier(), ["svd:rank=4,quant:mode=static", step], samples())
     assert result.report.passes[-1].curve == stored["state"]["history"]["curve"]
     assert "an earlier release" in notes(result)

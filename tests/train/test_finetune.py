@@ -120,7 +120,7 @@ def test_feeds_of_varying_length_train():
     assert "steps of 4 samples" in notes(shrink(model, f"{THIN},finetune:epochs=1:batch=4", data))
 
 
-def test_the_judging_samples_have_no_say():
+def test_the_test_samples_have_no_say():
     def file(seed):
         passes = f"{THIN},finetune:epochs=2"
         return shrink(classifier(), passes, samples(), eval_data=samples(50, seed)).model
@@ -198,12 +198,10 @@ def test_a_deep_model_with_layer_norms_learns_faster_and_keeps_its_table(monkeyp
     )
 
 
-def test_rough_products_leave_torch_as_it_was(monkeypatch):
-    monkeypatch.setattr("onnxshrink.train.plan._HEAVY_WORK", 0)
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    assert (
-        shrink(classifier(), f"{THIN},finetune:epochs=4", samples(), metric="top1")
-        .report.passes[-1]
-        .changed
-    )
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
+def test_heavy_steps_multiply_in_bfloat16_and_leave_torch_as_it_was():
+    matmul, seen = torch.backends.mkldnn.matmul, set()
+    before, model = matmul.fp32_precision, classifier(hidden=(2048, 1024))
+    hook = torch.nn.modules.module.register_module_forward_hook
+    with hook(lambda *_: seen.add(matmul.fp32_precision)):
+        shrink(model, f"{THIN},finetune:epochs=2:batch=512", samples(1200), metric="top1")
+    assert "bf16" in seen and matmul.fp32_precision == before
