@@ -1,4 +1,4 @@
-"""``finetune``: train the compressed model to imitate the original."""
+"""``finetune``: distill the original into the compressed model. After ``quant``, this is QAT."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from onnxshrink.utils.files import check_writable
 class Finetune(Pass, TrainingConfig):
     """Win quality back by training, with the original as the teacher.
 
-    Needs samples, but no labels, and the extra `train`. After quant it trains through the grids,
-    scales included. It keeps the state that does best on held-out samples, so it never returns a
+    Needs samples, but no labels, and the extra `train`. After quant it is QAT, which trains the
+    scales too. It keeps the state that does best on the validation samples, so it never returns a
     worse model than it got. Under torchrun, the processes train together.
     """
 
@@ -57,11 +57,11 @@ class Finetune(Pass, TrainingConfig):
         return self.train(model, context, 1.0)
 
     def train(self, model: ir.Model, context: Context, effort: float) -> Outcome:
-        """``effort`` scales the default number of epochs."""
+        """Train the model. ``effort`` scales the default number of epochs."""
         from onnxshrink.train.distill import distill
 
         config = self
-        if context.keep_kernels and self.checkpoint is not None:  # Another model than the first.
+        if context.keep_kernels and self.checkpoint is not None:  # A redo trains another model.
             path = self.checkpoint.with_name(f"{self.checkpoint.name}.redo")
             config = self.model_copy(update={"checkpoint": path})
         return distill(model, context, config, effort)

@@ -17,7 +17,7 @@ from onnxshrink.utils.arrays import Array
 
 ON_A_GRID, TOO_SMALL = "already on a grid", "too small to gain"
 NOT_PACKED = "The model's opset cannot be raised far enough, so each code takes a whole byte."
-_OVERHEAD_BYTES = 400  # The nodes that decode a weight.
+_OVERHEAD_BYTES = 400  # The nodes that decode a weight add about this much to the file.
 _MASK = 1e8
 
 
@@ -71,7 +71,7 @@ def require_opset(model: ir.Model, context: Context, version: int) -> bool:
 
 
 def _takes_bias(layer: Layer) -> bool:
-    """A MatMul without a bias would need another node for one."""
+    """Whether a bias can be set for free. A MatMul without one would need another node."""
     return layer.has_bias or layer.node.op_type != "MatMul"
 
 

@@ -34,7 +34,7 @@ from onnxshrink.utils.errors import ModelError, UsageError
 from onnxshrink.utils.progress import Track, silent
 
 _TRACED = 16  # Samples on which layers are compared.
-_TIMING = 1.0  # Seconds.
+_TIMING = 1.0  # Latency is measured for this many seconds.
 
 
 def compare(

@@ -12,7 +12,7 @@ from onnxshrink.runtime.excerpts import Excerpt
 from onnxshrink.utils.arrays import Array
 
 _RELATED = 0.5  # The least correlation of a tensor with its counterpart.
-_TIE = 1.2  # Candidates that leave up to this many times the least unexplained are as good.
+_TIE = 1.2  # Candidates whose residual is within this factor of the least one count as tied.
 _MASKED = 1e30
 
 

@@ -22,15 +22,17 @@ from onnxshrink.runtime.excerpts import excerpts
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.utils.arrays import Shapes
 
-_MEASURES = ("Shape", "Size")  # These read no values.
+_MEASURES = ("Shape", "Size")  # These operators read a tensor's shape, and not its values.
 _GROWTH = 4  # By how much an error may grow in the layers that undo a rescaling.
 
 
 def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) -> list[Gap]:
     """The layers of the first model's main graph in order, then its outputs."""
-    book, feed = NodeCosts(first), samples.first.feed
+    costs, feed = NodeCosts(first), samples.first.feed
     shapes, other_shapes = observe_shapes(first, feed), observe_shapes(second, feed)
-    spans = {node: _span(node, book, shapes) for node in book.layers if in_main_graph(node, first)}
+    spans = {
+        node: _span(node, costs, shapes) for node in costs.layers if in_main_graph(node, first)
+    }
     wanted = {name for span in spans.values() for name in span}
     sizes = {shapes[name] for name in wanted if name in shapes}
     offered = (name_of(value) for node in NodeCosts(second).nodes for value in node.outputs)
@@ -57,7 +59,7 @@ def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) 
         if node in spans:
             own = ((name, ours[name]) for name in reversed(spans[node]) if name in ours)
             matches = (pools[x.form].closest(name, x) for name, x in own if x.form in pools)
-            gap = _judge(node, next(filter(None, matches), None), least or 0.0, tolerance)
+            gap = _gap_of(node, next(filter(None, matches), None), least or 0.0, tolerance)
             least = least if gap.error is None else gap.error
             found.append(gap)
         if least is not None and not is_op(node, *_MEASURES):
@@ -65,8 +67,8 @@ def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) 
     return found[::-1]
 
 
-def _judge(node: ir.Node, match: Match | None, ahead: float, tolerance: float) -> Gap:
-    """A layer that is gone or rescaled does no harm if a next one is right again."""
+def _gap_of(node: ir.Node, match: Match | None, ahead: float, tolerance: float) -> Gap:
+    """A layer's gap. One that is gone or rescaled does not diverge if a next one is right again."""
     if match is None:
         return Gap(name_of(node), node.op_type, None, None, False, ahead > tolerance)
     # Behind integer kernels the next error is rounding, and still nearer to the rescaled one.
@@ -77,11 +79,11 @@ def _judge(node: ir.Node, match: Match | None, ahead: float, tolerance: float) -
     return Gap(name_of(node), node.op_type, match.counterpart, off, rescaled, off > tolerance)
 
 
-def _span(layer: ir.Node, book: NodeCosts, shapes: Shapes) -> list[str]:
+def _span(layer: ir.Node, costs: NodeCosts, shapes: Shapes) -> list[str]:
     """A layer's output, and what bias, scales, activation and reshapes make of it."""
     values = [next((value for value in layer.outputs if value.name), layer.outputs[0])]
-    while (node := _reader(value := values[-1])) is not None and node not in book.layers:
-        others = (v for v in reads(node) if v is not value and v not in book.fixed)
+    while (node := _reader(value := values[-1])) is not None and node not in costs.layers:
+        others = (v for v in reads(node) if v is not value and v not in costs.fixed)
         size = cost.elements(value, shapes)
         joins = any(cost.elements(v, shapes) >= size for v in others)
         if joins or cost.elements(node.outputs[0], shapes) != size:

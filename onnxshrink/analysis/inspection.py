@@ -40,8 +40,8 @@ def inspect(
     size = stored_size(model, original)
     job = prepare_job(original, data, None, "error", settings, silent, config={}, measuring=True)
     flat = node_costs.flattened(original)
-    book, shapes = node_costs.NodeCosts(flat), observe_shapes(flat, job.feed)
-    work = {node: cost.node_multiplies(node, shapes) for node in book.layers}
+    costs, shapes = node_costs.NodeCosts(flat), observe_shapes(flat, job.feed)
+    work = {node: cost.node_multiplies(node, shapes) for node in costs.layers}
     times = layer_times(flat, work, job.feed, settings.threads)
     (latency,) = latencies([original], [job.feed], settings.threads)
     notes: list[str] = []
@@ -51,21 +51,21 @@ def inspect(
             name=node.name or "",
             operator=node.op_type,
             kernel=times.kernels.get(node),
-            bytes=book.bytes[node],
+            bytes=costs.bytes[node],
             multiplies=work[node],
             time_ms=1000 * times.layers.get(node, 0.0),
             passes=[name for name, why in reasons.items() if why.get(node.name or "", "") is None],
         )
-        for node in book.layers
+        for node in costs.layers
     ]
-    if not all(in_main_graph(node, flat) for node in book.layers):
+    if not all(in_main_graph(node, flat) for node in costs.layers):
         notes.append("Multiplies inside If, Loop and Scan are not counted.")
-    if book.unread_bytes:
-        notes.append(f"{book.unread_bytes} bytes of stored tensors are read by no running node.")
+    if costs.unread_bytes:
+        notes.append(f"{costs.unread_bytes} bytes of stored tensors are read by no running node.")
     return Inspection(
         total=Figures(size, sum(work.values()), 1000 * latency, times.loaded.weight_bytes),
         layers=layers,
-        others=_others(book, times),
+        others=_others(costs, times),
         passes=[_reach(name, why, layers) for name, why in reasons.items()],
         input_shapes=timed_shapes(job),
         threads=settings.threads,
@@ -74,15 +74,15 @@ def inspect(
     )
 
 
-def _others(book: node_costs.NodeCosts, times: Times) -> list[OperatorCost]:
+def _others(costs: node_costs.NodeCosts, times: Times) -> list[OperatorCost]:
     stored: Counter[str] = Counter()
-    for node in set(book.nodes).difference(book.layers):
-        stored[node.op_type] += book.bytes[node]
+    for node in set(costs.nodes).difference(costs.layers):
+        stored[node.op_type] += costs.bytes[node]
     spent: dict[str, list[float]] = {operator: [] for operator in sorted(+stored)}
     for timed in times.others:
         spent.setdefault(timed.operator, []).append(1000 * timed.seconds)
-    costs = [OperatorCost(op, len(each), stored[op], sum(each)) for op, each in spent.items()]
-    return sorted(costs, key=lambda each: each.time_ms, reverse=True)
+    rows = [OperatorCost(op, len(each), stored[op], sum(each)) for op, each in spent.items()]
+    return sorted(rows, key=lambda each: each.time_ms, reverse=True)
 
 
 def _reach(name: str, reasons: dict[str, str | None], layers: list[LayerCost]) -> Reach:

@@ -1,4 +1,4 @@
-"""Running a model a little at a time, over many samples."""
+"""Running a model a few nodes at a time over many samples, and caching the live activations."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class ActivationCache:
             self._follow(self._leader, wanted)
         nodes = ancestors(wanted, self._live)
         for node in [node for node in nodes if is_random(node)]:
-            # It runs on its own, since each fork needs a new session to get the same draws.
+            # A random node runs alone, since each fork needs a new session to get the same draws.
             for values in ([v for v in node.inputs if v and v.producer()], node.outputs):
                 if ahead := ancestors(values, self._live):
                     self._run(ahead, values)

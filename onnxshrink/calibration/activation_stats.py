@@ -1,4 +1,4 @@
-"""Sketching a model's activations over real samples."""
+"""Collecting statistics of a model's activations over the calibration samples."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from onnxshrink.solve.ranges import ActivationStats
 from onnxshrink.utils.arrays import Array
 from onnxshrink.utils.progress import Track
 
-_VALUES, _LEAST_ROWS = 1 << 17, 256  # Drawn from each tensor.
+_VALUES, _LEAST_ROWS = 1 << 17, 256  # This many values and rows are drawn from each tensor.
 _PARTS = 64
 
 
 def collect_stats(
     model: ir.Model, axes: dict[ir.Value, int], samples: Samples, seed: int, track: Track
 ) -> dict[str, ActivationStats]:
-    """A sketch of each value in ``axes``, which gives its channel axis: 1, -1, or 0 for none."""
+    """Statistics of each value in ``axes``, which gives its channel axis: 1, -1, or 0 for none."""
     computed = [value for value in axes if value.producer() is not None]
     defaults = {name_of(value): content(value) for value in axes if value.is_initializer()}
     part = segment(model, ancestors(computed), computed, samples.first.feed) if computed else None

@@ -1,4 +1,4 @@
-"""Finding the branches that samples never take, in which no damage can be measured."""
+"""Finding the branches that samples never take, in which no error can be measured."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gathering each layer's moments in one walk through a model that is being compressed."""
+"""Gathering each layer's moments in order, as GPTQ does, while the model is being compressed."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class LayerwiseCalibrator:
         self._current = ActivationCache(model, samples, self._reference)
 
     def moments(self, layer: Layer, kept: Array | None = None) -> Moments | None:
-        """None if the layer saw no finite input.
+        """The moments of the layer's inputs and wanted outputs; None if no input was finite.
 
         ``kept`` marks the output channels of the reference that the layer still has.
         """
@@ -107,7 +107,7 @@ class LayerwiseCalibrator:
         return draw
 
     def _gate_rows(self, layer: Gates, kept: Array | None) -> Iterator[tuple[Array, Array]]:
-        """R is fitted on the reference's states: the model's own change with the fit."""
+        """The rows of a recurrent matrix. R gets the reference's states, which no fit changes."""
         twin, draw = gates_of(self._twins[layer.name]), self._drawing(layer)
         matrix, bias = twin.matrix(), twin.bias()[:, None]
         if kept is not None:
@@ -160,6 +160,6 @@ class LayerwiseCalibrator:
         skip = source = other_input(add, value)
         while (node := source.producer()) and fake_quant.is_simulated(node):
             source = required(node, 0)
-        # A node that the walk itself has added stands in for a layer that came earlier.
+        # A node that was added during calibration stands in for a layer that came earlier.
         ahead = node is None or self._places.get(node, -1) < self._places[layer.node]
         return skip if ahead and not skip.is_initializer() else None

@@ -1,4 +1,4 @@
-"""Layers that read features of unknown scale and offset, for which noise cannot vouch.
+"""Layers that read features of unknown scale and offset, which synthetic inputs cannot test.
 
 A table's columns may be ratios, ages and incomes. A small weight then stands for a large input, and
 an error that is small against the other weights ruins it. Only the weights can show that a storage
@@ -25,7 +25,7 @@ _COLUMN_ERROR = 0.05  # The relative error that the weights of any one input may
 #: A large bias cancels large offsets of the inputs, which multiply the weights' errors. This is the
 #: error that they may cause, where outputs vary by about 1.
 _OFFSET_ERROR = 0.02
-_GLANCE = 1 << 22  # Weights.
+_SAMPLED = 1 << 22  # At most about this many weights of a layer are checked.
 
 
 def raw_readers(model: ir.Model) -> dict[ir.Node, bool]:
@@ -62,7 +62,7 @@ def raw_readers(model: ir.Model) -> dict[ir.Node, bool]:
 def keeps_columns(layer: Layer, half: bool) -> bool:
     """Whether float16, or else int8 with a scale per output, is exact enough for every input."""
     matrix = layer.matrix()
-    matrix = matrix[:, :, :: -(-matrix.size // _GLANCE)].astype(np.float64)
+    matrix = matrix[:, :, :: -(-matrix.size // _SAMPLED)].astype(np.float64)
     if half:
         stored = matrix.astype(np.float16).astype(np.float64)
     else:

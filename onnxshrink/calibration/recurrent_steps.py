@@ -20,7 +20,7 @@ def step_inputs(
 ) -> Iterator[tuple[Array, Array | None]]:
     """For each batch, ``(directions, samples, steps, inputs)`` and the mask of its real steps.
 
-    The frontier stops ahead of the node, which may therefore still be edited.
+    The cache stops ahead of the node, which may therefore still be edited.
     """
     node = layer.node
     fed = {

@@ -19,9 +19,9 @@ from onnxshrink.utils.arrays import Array
 
 #: Each probe runs the rest of the model, so deeper models probe only this many layers.
 MAX_PROBES = 96
-_NOISE = 0.05  # As a share of the standard deviation of the layer's output.
-_GLANCE = 16  # Batches from which its mean is taken.
-#: For what decides an output's length: even float16 storage comes after all other steps.
+_NOISE = 0.05  # A probe adds this share of the standard deviation of the layer's output.
+_SAMPLED = 16  # The mean of a layer's output is taken from this many batches.
+#: The sensitivity of a layer that decides an output's length, which puts any change to it last.
 UNTOUCHABLE = 1e8
 
 
@@ -78,7 +78,7 @@ def _disturbance(
     a pool, and make the layers ahead of it look harmless.
     """
     axis, drawn = layer.channel_axis, []
-    for y, mask in zip(outputs, masks[:_GLANCE], strict=False):
+    for y, mask in zip(outputs, masks[:_SAMPLED], strict=False):
         y = np.atleast_1d(y)
         drawn.append(channel_rows(y, axis, draw_positions(y.shape, axis, mask, 256, rng)[0]))
     rows = np.concatenate([part for part in drawn if part.shape[1:] == drawn[0].shape[1:]])

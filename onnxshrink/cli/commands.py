@@ -79,7 +79,9 @@ def optimize(
 
 @with_data
 def distill(
-    teacher: Annotated[Path, typer.Argument(metavar="TEACHER.onnx", help="The model to imitate.")],
+    teacher: Annotated[
+        Path, typer.Argument(metavar="TEACHER.onnx", help="The model to learn from.")
+    ],
     student: Annotated[Path, typer.Argument(metavar="STUDENT.onnx", help="The model to train.")],
     out: Out,
     data: Annotated[Path, option(DATA_HELP)],
@@ -100,7 +102,7 @@ def distill(
     seed: Seed = 0,
     device: Device = "cpu",
 ) -> None:
-    """Train a smaller model to imitate a larger one.
+    """Distill a larger model into a smaller one.
 
     'onnxshrink passes finetune' shows the defaults of the training options.
     """
@@ -136,7 +138,7 @@ def inspect(
 @with_data
 def compare(
     first: Annotated[Path, typer.Argument(metavar="A.onnx", help="The model to measure against.")],
-    second: Annotated[Path, typer.Argument(metavar="B.onnx", help="The model to judge.")],
+    second: Annotated[Path, typer.Argument(metavar="B.onnx", help="The model to measure.")],
     data: Data = None,
     metric: Metric = "auto",
     max_drop: Annotated[str | None, option("Exit with 3 if B loses more.", "X|off")] = None,
@@ -149,7 +151,7 @@ def compare(
 ) -> None:
     """Compare any two models by size, latency and quality.
 
-    Also names the first layer at which they diverge. All of --data is judged on.
+    Also names the first layer at which they diverge. All of --data is test data.
     """
     options = _forwarded(locals(), "input_shape", "everything", "as_json")
     options["input_shapes"] = parse_shapes(input_shape, first)

@@ -96,7 +96,7 @@ def _described(
 
 
 def _is_missing(path: Path) -> bool:
-    """Such a path is reported as missing when it is read, which says more than its kind."""
+    """Whether nothing is at the path. Reading it then gives a clearer error than one here."""
     return not os.path.exists(path) and split_function(path) is None
 
 

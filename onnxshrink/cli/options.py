@@ -35,7 +35,7 @@ def integer(text: str, metavar: str = "N") -> Any:
 Out = Annotated[Path, typer.Argument(metavar="OUT.onnx", help="Where the result goes.")]
 DATA_HELP = "Samples: .npz, .npy, a folder of those or of images, text, or FILE.py:FUNC."
 Data = Annotated[Path | None, option(DATA_HELP)]
-EvalData = Annotated[Path | None, option("Samples to judge on, in place of a part of --data.")]
+EvalData = Annotated[Path | None, option("Test samples, in place of a part of --data.")]
 Metric = Annotated[str, option("auto, a metric such as top1, or FILE.py:FUNC.", "NAME")]
 MaxDrop = Annotated[str | None, option("The largest drop allowed, or off.", "X|off")]
 TimeLimit = Annotated[str, option("When searches and training stop.", "TIME")]

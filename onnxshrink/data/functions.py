@@ -34,7 +34,7 @@ def _importing_from(folder: str) -> Iterator[None]:
 def user_function(
     file: Path, name: str, contract: str, fault: type[InputError]
 ) -> Iterator[Callable[..., Any]]:
-    """While this lasts, errors become ``fault``. ``contract`` says what the function must do.
+    """Load a function. Errors in the block become ``fault``, and quote its ``contract``.
 
     The file can import its neighbours meanwhile, and in any later call.
     """

@@ -31,7 +31,7 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
-    """``is_dir`` asks nothing of the disk, but raises for a link that cannot be followed."""
+    """Whether the entry is a folder. ``is_dir`` is quicker, but raises for a broken link."""
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
@@ -45,7 +45,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path, suffixes: Collection[str], *above: Path) -> Iterator[str]:
-    """At any depth and through links, in a fixed order. Strings, since there may be millions."""
+    """The files at any depth, through links, sorted. They are strings, as there may be millions."""
     if (real := folder.resolve()) in above:
         return
     for entry in _visible(folder):

@@ -68,7 +68,7 @@ def _by_name(item: Any, inputs: list[Input]) -> Mapping[str, Any]:
 
 
 def _is_tuple_of_arrays(item: Any) -> bool:
-    """As opposed to nested lists of numbers, which spell one array."""
+    """Whether the item holds arrays, and not nested lists of numbers that spell one array."""
     return isinstance(item, tuple | list) and bool(item) and getattr(item[0], "ndim", 0) > 0
 
 
@@ -82,7 +82,7 @@ def _labels(target: Any) -> dict[str, Array]:
 
 
 def _array(entry: Any) -> Array:
-    if hasattr(entry, "detach"):  # From torch. NumPy has no bfloat16.
+    if hasattr(entry, "detach"):  # A torch tensor may be bfloat16, which NumPy lacks.
         entry = entry.detach().cpu()
         entry = (entry.float() if "bfloat" in str(entry.dtype) else entry).numpy()
     return np.asarray(entry)

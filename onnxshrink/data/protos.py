@@ -21,7 +21,7 @@ def input_files(folder: Path) -> list[Path]:
 
 
 def read_test_set(folder: Path, inputs: list[Input]) -> Named:
-    """Tensors go by their names or, where those are not the inputs', by their numbers."""
+    """One feed. Tensors go to the inputs by name or, if the names differ, by their numbers."""
     tensors = [_tensor(file) for file in input_files(folder)]
     named = dict(tensors)
     if all(spec.name in named for spec in required_inputs(inputs)):

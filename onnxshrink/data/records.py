@@ -62,7 +62,7 @@ def from_stacked(
 
 
 def from_feeds(feeds: Iterable[Named], inputs: list[Input]) -> Samples:
-    """One record per feed. Where the model's batch is fixed, the feeds' rows are dealt anew."""
+    """One record per feed. Where the model's batch is fixed, the feeds' rows are regrouped."""
     records: Spool[Batch] = Spool()
     names: set[frozenset[str]] = set()
     sources = []
@@ -108,7 +108,7 @@ def _completed(samples: Samples, arrays: Feed) -> Samples:
 
 def taken_apart(samples: Samples) -> Samples | None:
     """The rows of complete feeds as samples, if the feeds differ only in their number of rows."""
-    if isinstance(samples.records, OnDemand):  # Made in the smallest feeds, and costly to read.
+    if isinstance(samples.records, OnDemand):  # These feeds are smallest already, and slow to read.
         return None
     singles: Spool[Batch] = Spool()
     layouts, origins = set(), list[tuple[int, int | None]]()

@@ -12,7 +12,7 @@ from onnxshrink.data.images.classes import Classes
 from onnxshrink.data.padding import Padding
 from onnxshrink.utils.arrays import Array, Feed
 
-_GLANCE = 64
+_SAMPLED = 64  # The share of padding is estimated from this many samples.
 
 
 class Batch(NamedTuple):
@@ -62,7 +62,7 @@ class Samples:
     tokens: tuple[str, ...] = ()
     #: The subfolders that images came from. They are no labels until the original confirms them.
     classes: Classes | None = None
-    notes: tuple[str, ...] = ()  #: For the report.
+    notes: tuple[str, ...] = ()  #: What the report should say about these samples.
     captions: Captions | None = None  #: Without these, a sample has only its number.
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Samples:
         return self.records[self.indices[0]]
 
     def describe(self, record: int, row: int | None, picture: bool = False) -> Caption:
-        """``row`` is None for a record of one sample. Numbers count from 0, as in NumPy."""
+        """A sample's caption, counting from 0. ``row`` is None for a record of one sample."""
         if self.captions is not None:
             return self.captions(record, row, picture)
         return Caption(f"sample {record}" if row is None else f"feed {record}, row {row}")
@@ -95,11 +95,11 @@ class Samples:
 
     def fill(self) -> float:
         """About the share of the tokens that trimming leaves."""
-        masks = self.head(_GLANCE)._masks() if self.tokens else ()
+        masks = self.head(_SAMPLED)._masks() if self.tokens else ()
         return float(np.mean([_real_length(mask) / mask.shape[1] for mask in masks] or 1))
 
     def sorted_by_length(self) -> Samples:
-        """An order in which trimming saves most."""
+        """The samples from shortest to longest, so that trimming batches saves most."""
         if not self.tokens:
             return self
         return self.pick(np.argsort([_real_length(mask) for mask in self._masks()], kind="stable"))

@@ -38,7 +38,7 @@ class Input:
 
 def inputs_of(model: ir.Model, defaults: bool = False) -> list[Input]:
     """The inputs that a caller must feed and, with ``defaults``, those that a caller may."""
-    defaults &= model.ir_version > onnx.IR_VERSION_2017_11_3  # Until then, none could be fed.
+    defaults &= model.ir_version > onnx.IR_VERSION_2017_11_3  # Older ones cannot be fed.
     inputs = []
     for value in model.graph.inputs:
         if value.is_initializer() and not defaults:
@@ -51,7 +51,7 @@ def inputs_of(model: ir.Model, defaults: bool = False) -> list[Input]:
 
 
 def required_inputs(inputs: list[Input], given: Container[str] = ()) -> list[Input]:
-    """Those without a default, and those whose name is among the ``given``."""
+    """The inputs without a default, and those whose name is among the ``given``."""
     return [spec for spec in inputs if spec.default is None or spec.name in given]
 
 
@@ -105,7 +105,7 @@ def _conform(spec: Input, array: Array, source: str) -> Array:
 
 
 def _means_the_same(spec: Input, array: Array) -> bool:
-    """Integers for a float input may be pixels or audio that still want scaling, so are not."""
+    """Whether a cast keeps the meaning. Integers for a float input may still need scaling."""
     kind = array.dtype.kind
     if spec.dtype.kind in "iub":
         return kind in "iub" or (kind == "f" and bool((array == np.trunc(array)).all()))
@@ -115,7 +115,7 @@ def _means_the_same(spec: Input, array: Array) -> bool:
 
 
 def _holds(cast: Array, array: Array) -> bool:
-    """Floats may be rounded, but only a mask's lowest number may become an infinity."""
+    """Whether a cast kept the values. Floats may round, and a mask's lowest may overflow."""
     if cast.dtype.kind != "f":
         return np.array_equal(cast, array)
     is_mask = ((cast == 0) | np.isneginf(cast)).all()

@@ -1,4 +1,4 @@
-"""Made-up inputs, to check and time a model when there is no data. Nothing is fitted on them."""
+"""Made-up inputs, to check and time a model when there is no data. None is calibrated on."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxshrink.utils.arrays import Array, Feed, Shapes
 from onnxshrink.utils.errors import UsageError
 
 _SEQUENCE, _IMAGE_SIDE, _IMAGE_CHANNELS = 64, 224, 3
-#: Of one made-up input, of which up to 128 are kept.
+#: The most elements of one made-up input. Up to 128 such inputs are kept.
 MOST_MADE_UP = 2**28
 _PASS_INDICES = (
     *("Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity", "Flatten", "Transpose", "Slice"),

@@ -69,7 +69,7 @@ class Text:
         require("tokenizers", "text", "Reading text")
         self._lines = Path(lines) if isinstance(lines, str | os.PathLike) else lines
         self._tokenizer, self._max_tokens = file_or_member(tokenizer, "tokenizer.json"), max_tokens
-        #: What is read.
+        #: The files and folders that this source reads.
         self.files = [path for path in (self._lines, self._tokenizer) if isinstance(path, Path)]
 
     def __str__(self) -> str:
@@ -91,7 +91,7 @@ class Text:
             lengths.append(tokens.shape[1])
         if 0 < len(encoded) < batch:
             raise too_few_for_a_batch(len(encoded), batch)
-        # Encoders get one length, so that they can run in batches. Decoders serve without padding.
+        # Encoders get one length, so that they can run in batches. Decoders run without padding.
         decoder = pad is None or target.named("cache") is not None
         if length is None and mask is not None and not decoder:
             length = max(lengths, default=0)

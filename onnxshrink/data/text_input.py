@@ -11,7 +11,7 @@ from onnxshrink.data.signature import Input
 from onnxshrink.utils.arrays import Array, Feed
 from onnxshrink.utils.errors import DataError
 
-# The first that matches counts.
+# An input gets the first role whose pattern matches its name.
 _ROLES = {
     "switch": r"use_cache",
     "cache": r"past|cache\b|cache[._]\d",

@@ -72,7 +72,7 @@ class Unknowns:
         return tuple(result)
 
     def _greatest(self, a: Dim, b: Dim) -> Dim:
-        a, b = sorted((a, b))  # Numbers first.
+        a, b = sorted((a, b))  # Known sizes sort ahead of unknown ones.
         if a in (ONE, b):
             return b
         if a.number is not None or (b, a) in self._at_most:

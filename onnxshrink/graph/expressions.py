@@ -11,9 +11,9 @@ from scipy.cluster.hierarchy import DisjointSet
 from onnxshrink.graph.edit import is_constant, is_op, name_of
 from onnxshrink.graph.segment import ancestors, segment, subgraphs
 
-#: The bytes of shapes, axes and scalars.
+#: A constant of up to this many bytes is taken for a shape, axes or a scalar, and not a weight.
 SMALL = 256
-#: Codes stay behind their DequantizeLinear, for onnxruntime to fuse. The rest are random.
+#: DequantizeLinear stays for onnxruntime to fuse. The other operators here are random.
 NEVER_FOLDED = ("DequantizeLinear", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -21,11 +21,11 @@ class Expression(NamedTuple):
     """Nodes that feed each other, or read the same weight."""
 
     nodes: set[ir.Node]
-    results: list[ir.Value]  #: What the rest of the graph needs of them.
+    results: list[ir.Value]  #: The outputs of these nodes that the rest of the graph reads.
 
 
 def constant_expressions(model: ir.Model) -> Iterator[Expression]:
-    """Those of the main graph, as it is when the first one is asked for."""
+    """The constant expressions of the main graph, as it is when the iteration starts."""
     groups: DisjointSet[ir.Node] = DisjointSet()
     first_reader: dict[ir.Value, ir.Node] = {}
     for node in model.graph:

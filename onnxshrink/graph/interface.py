@@ -1,4 +1,4 @@
-"""Keeping what callers of a model can see of it."""
+"""Preserving a model's declared inputs and outputs through the passes."""
 
 from __future__ import annotations
 
@@ -50,13 +50,13 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if not (value.is_graph_input() or value.is_graph_output()):
-                value.type = value.shape = None  # Its tensor says as much.
+                value.type = value.shape = None  # The tensor states both already.
         for node in graph:
-            node.metadata_props.clear()  # Exporters' stack traces.
+            node.metadata_props.clear()  # These hold exporters' stack traces.
             if node.name not in given and re.fullmatch(r"[A-Za-z]+(_\d+)?", node.name or ""):
-                node.name = ""  # Made up, and it only takes space. A copy would rename None.
+                node.name = ""  # A generated name only takes space. A clone would replace None.
             if is_op(node, "Constant") and (tensor := node.attributes.get_tensor("value")):
-                tensor.name = None  # Loading has named it after its output.
+                tensor.name = None  # Loading has named the tensor after the node's output.
             for value in node.outputs:
                 value.metadata_props.clear()
                 if not annotated and not value.is_graph_output():

@@ -1,4 +1,4 @@
-"""The nodes whose values decide how large later tensors are, as a voice's durations do."""
+"""The nodes whose values set the sizes of later tensors, such as durations in text-to-speech."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SIZING = {
 
 
 def deciding_lengths(model: ir.Model) -> set[ir.Node]:
-    """Those of the main graph. A tensor of which only the shape is read decides nothing."""
+    """The main graph's nodes whose values reach a size. Reading only their shape does not count."""
     deciding: set[ir.Node] = set()
     values: set[ir.Value | None] = set()
     for node in reversed(model.graph):

@@ -1,6 +1,6 @@
 """Tensors that stay in a file, and take memory only while an array of them is held.
 
-A big model keeps all of its large tensors so, and its passes then need room for one at a time.
+A big model keeps all large tensors in files, so its passes need memory for one at a time.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class _Span:
     pages: mmap.mmap
     offset: int
     size: int
-    owner: _Scratch | None = None  # Is kept alive with the span.
+    owner: _Scratch | None = None  # The span keeps its scratch file alive.
 
     def read(self) -> Array:
         content = np.frombuffer(self.pages, np.uint8, self.size, self.offset)
@@ -87,7 +87,7 @@ def release(file: Path) -> None:
 
 
 class _Scratch:
-    """A nameless file, which goes with the last tensor in it or with the process."""
+    """A nameless file, which is deleted with the last tensor in it or when the process ends."""
 
     def __init__(self, size: int) -> None:
         self.file, self.used = tempfile.TemporaryFile(), 0  # noqa: SIM115
@@ -108,7 +108,7 @@ class _Scratch:
         return _Span(scratch.pages, offset, size, scratch)
 
 
-#: By process and thread, so that no two write to the same file.
+#: The scratch file that each process and thread is filling. No two write to the same file.
 _FILLING: weakref.WeakValueDictionary[tuple[int, int], _Scratch] = weakref.WeakValueDictionary()
 
 
@@ -123,7 +123,7 @@ def paged(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def raw_bytes(tensor: ir.TensorProtocol) -> memoryview:
-    """As a file holds them, and without a copy where that is possible."""
+    """The tensor's bytes as a file holds them, without a copy where that is possible."""
     if tensor.dtype.bitwidth < 8:
         return memoryview(tensor.tobytes())
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""Between protobuf and onnx-ir, for what onnx-ir does not take: maps and sparse tensors.
+"""Converting between protobuf and onnx-ir, including maps and sparse tensors, which it lacks.
 
 A map's type travels as an opaque one, whose name holds it. A sparse tensor is made dense, as
 onnxruntime makes it.
@@ -52,7 +52,7 @@ def _leaf_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
 
 
 def deserialize(proto: onnx.ModelProto) -> ir.Model:
-    """``proto`` is changed, and then belongs to the model."""
+    """The model in ``proto``. This changes ``proto``, which the caller must not use again."""
     for leaf in _leaf_types(proto):
         if leaf.HasField("map_type"):
             name = leaf.SerializeToString().hex()
@@ -79,7 +79,7 @@ def sparse_attributes(body: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.A
 
 
 def _densify(body: onnx.GraphProto | onnx.FunctionProto) -> int:
-    """Returns how many tensors were sparse."""
+    """Make the sparse tensors of a graph or function dense, and return how many there were."""
     attributes = sparse_attributes(body)
     for attribute in attributes:
         attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))

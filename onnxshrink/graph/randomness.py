@@ -24,7 +24,7 @@ _SEEDS = 1 << 24  # A seed is stored as a float32.
 
 
 def is_random(node: ir.Node) -> bool:
-    """A Dropout may be, if it is told whether to train."""
+    """Whether the node may draw random numbers. A Dropout may if it has a training_mode input."""
     return is_op(node, *_RANDOM) or (is_op(node, "Dropout") and operand(node, 2) is not None)
 
 
@@ -33,7 +33,7 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def name_random_nodes(model: ir.Model) -> None:
-    """Give each a name of its own, which every pass keeps."""
+    """Give each random node a unique name, which every pass keeps and its seed comes from."""
     if any(is_random(node) for each in model.functions.values() for node in each.all_nodes()):
         common.InlinePass()(model)
     if nodes := random_nodes(model):
@@ -44,7 +44,7 @@ def name_random_nodes(model: ir.Model) -> None:
 
 
 def seeded(model: ir.Model) -> ir.Model:
-    """The model or, if it leaves any draw to chance, a copy that does not."""
+    """The model if all its random nodes have a seed, and else a copy in which they do."""
     if all("seed" in node.attributes for node in random_nodes(model)):
         return model
     model = model.clone()

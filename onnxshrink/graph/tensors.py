@@ -42,7 +42,7 @@ def replace_tensors(
 
 @contextmanager
 def tensors_restored(model: ir.Model) -> Iterator[None]:
-    """Undo any replacement afterwards. A clone would gain names and types, which take space."""
+    """Put the model's tensors back after the block. A clone would gain names, and so grow."""
     kept = iter(list(tensors(model)))
     try:
         yield
@@ -51,7 +51,7 @@ def tensors_restored(model: ir.Model) -> Iterator[None]:
 
 
 def is_large(tensor: ir.TensorProtocol, size: int) -> bool:
-    """Whether it has this many bytes, and can be stored as raw ones."""
+    """Whether the tensor has at least ``size`` bytes, and can be stored as raw data."""
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= size
 
 

@@ -1,4 +1,4 @@
-"""Letting a float16 model compute in float32, which is all that integer kernels go with.
+"""Converting a float16 model to compute in float32, which integer kernels require.
 
 A CPU has few float16 kernels, so onnxruntime converts around most operators anyway. Inputs and
 outputs keep their type, and matrices stay stored as float16 behind a Cast that is folded at load.
@@ -18,7 +18,7 @@ _BOUND_TO_TYPE = ("BitCast", "QuantizeLinear", "DequantizeLinear", "Optional")
 
 
 def widen(model: ir.Model) -> bool:
-    """False if the model stays as it is, since some part of it may depend on its types."""
+    """Convert the model in place. False, with no change, if a part of it may depend on float16."""
     graph, nodes = model.graph, list(model.graph.all_nodes())
     ends = [v for v in (*graph.inputs, *graph.outputs) if v.type and v.dtype == _HALF]
     if any(node.domain or is_op(node, *_BOUND_TO_TYPE) for node in nodes):
@@ -35,7 +35,7 @@ def widen(model: ir.Model) -> bool:
         for value in (*inner, *(v for node in each for v in node.outputs)):
             if value.type and value.dtype == _HALF:
                 plain = isinstance(value.type, ir.TensorType)
-                value.type = ir.TensorType(_FLOAT) if plain else None  # Copies share the old one.
+                value.type = ir.TensorType(_FLOAT) if plain else None  # Clones share the old type.
     for each in model.graphs():
         for value in [v for v in each.initializers.values() if is_constant(v)]:
             if (array := content(value)).dtype != np.float16:
@@ -51,7 +51,7 @@ def widen(model: ir.Model) -> bool:
             narrow = editor.op_after(value.producer(), "Cast", value, to=_HALF)
             editor.replace(value, narrow, keep=value.consumers())
             narrow.type = ir.TensorType(_HALF)
-    for node in nodes:  # Those that led into and out of float16 have nothing left to do.
+    for node in nodes:  # Casts into and out of float16 now do nothing, and are bypassed.
         source = node.inputs[0] if is_op(node, "Cast") else None
         idle = source is not None and source.dtype == node.outputs[0].dtype == _FLOAT
         if idle and source is not None and not node.outputs[0].is_graph_output():

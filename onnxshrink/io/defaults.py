@@ -40,10 +40,12 @@ def listed_weights(model: ir.Model, fed: Container[str] = ()) -> list[ir.Value]:
     }
     large = [value for value in unfed if value in sizes]
     in_bytes = 2 * sum(sizes[value] for value in large) > sum(sizes.values())
-    return unfed if in_bytes and 2 * len(large) > len(sizes) and _weigh(model, unfed) else []
+
+    most = in_bytes and 2 * len(large) > len(sizes)
+    return unfed if most and _holds_a_weight(model, unfed) else []
 
 
-def _weigh(model: ir.Model, candidates: list[ir.Value]) -> bool:
+def _holds_a_weight(model: ir.Model, candidates: list[ir.Value]) -> bool:
     """Whether any of these, as it is or through nodes that see no data, is a layer's weight."""
     fixed, derived = set(candidates), set(candidates)
     for node in model.graph.all_nodes():

@@ -42,14 +42,14 @@ class Reader:
                 f"{self._path} keeps its weights in the external data file {location}, which is "
                 "missing. Put that file beside the model."
             ) from error
-        except (OSError, ValueError, RuntimeError) as error:  # The last for a loop of links.
+        except (OSError, ValueError, RuntimeError) as error:  # The last is a link loop.
             raise ModelError(
                 f"Cannot read the external data file {location} of {self._path}: {error}. "
                 "Put a whole copy of that file beside the model."
             ) from error
 
     def _find(self, location: str) -> Path:
-        """A link may also lead to where the model's own link leads, as in a Hugging Face cache."""
+        """The data file, in the model's folder or, as in a Hugging Face cache, its link target's."""
         folder = self._path.parent.resolve()
         file = (folder / location).resolve()
         named_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)

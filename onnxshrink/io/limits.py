@@ -12,13 +12,13 @@ from onnx import numpy_helper
 from onnxshrink.graph.protos import bodies, branches, sparse_attributes
 from onnxshrink.utils.errors import ModelError
 
-#: Levels of subgraphs and function calls inside each other.
+#: The most levels of subgraphs and function calls inside each other.
 MAX_DEPTH = 24
-#: Nodes, with each call of a function counted as its body.
+#: The most nodes, with each call of a function counted as its body.
 MAX_NODES = 1_000_000
-#: Of a tensor that the file does not store in full.
+#: The most elements of a tensor that the file does not store in full.
 MAX_ELEMENTS = 2**31
-#: Of all sparse tensors together, since they are made dense.
+#: The most elements of all sparse tensors together, since they are made dense.
 MAX_SPARSE_ELEMENTS = 2**28
 
 _SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}
@@ -109,7 +109,7 @@ def _check_nesting(proto: onnx.ModelProto, label: str) -> None:
     known: dict[tuple[tuple[str, str, str], int], int] = {}
 
     def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
-        if depth > MAX_DEPTH:  # So is a function that calls itself.
+        if depth > MAX_DEPTH:  # This also stops a function that calls itself.
             raise too_deep(label)
         total = 0
         for node in nodes:

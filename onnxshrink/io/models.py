@@ -80,7 +80,7 @@ def _read(path: Path) -> ir.Model:
 
 
 def _parse(stream: BinaryIO, path: Path, weights: dict[str, ir.TensorProtocol]) -> onnx.ModelProto:
-    """The large weights of a big file go to ``weights``, and are empty in the proto."""
+    """Parse a model. A big file's large weights go to ``weights``, and are empty in the proto."""
 
     def keep(tensor: onnx.TensorProto, raw: bytes | None) -> None:
         limits.check_stored(tensor, str(path), raw)

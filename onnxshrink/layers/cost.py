@@ -26,16 +26,16 @@ FUSED_PRODUCTS = (
 )
 #: Channel counts at which both the float and the integer kernels run at full speed.
 ALIGNMENT = 16
-#: Starting any operator.
+#: The time that starting any operator takes.
 NODE = 30_000
-#: Converting one element between float and integer, with the change of layout around a Conv.
+#: The time to quantize or dequantize one element, with the change of layout around a Conv.
 CONVERSION = 18
 _INTEGER_SPEEDUP = 2.2
-_READ_FLOAT, _READ_INTEGER = 6, 1.7  # Fetching a weight, however few times it is used.
+_READ_FLOAT, _READ_INTEGER = 6, 1.7  # The time to fetch a weight, however little it is used.
 _CHANNEL_SCALE = 350  # Integer kernels work out each channel's scale in every run.
-_REQUANTIZE = 8  # Per output element.
+_REQUANTIZE = 8  # The time to requantize one output element.
 _GATHER_TAP = 300  # A grouped integer convolution copies each tap of each group.
-_DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Per multiply: these are bound by memory.
+_DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Memory bandwidth sets these times per multiply.
 
 
 def elements(value: ir.Value, shapes: Shapes) -> int:
@@ -49,7 +49,7 @@ def multiplies(model: ir.Model, shapes: Shapes) -> int:
 
 
 def node_multiplies(node: ir.Node, shapes: Shapes) -> int:
-    """Of a standard operator, or of one of onnxruntime's own."""
+    """The multiply-adds of one node, be it a standard operator or one of onnxruntime's own."""
 
     def shape(index: int) -> tuple[int, ...]:
         return shapes.get(name_of(required(node, index)), (0, 0))

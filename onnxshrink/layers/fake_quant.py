@@ -1,10 +1,10 @@
-"""Quantization as the working model carries it.
+"""Fake quantization: how the working model carries quantization until it is lowered.
 
 Until it is lowered, a model keeps float weights and simulates its integers, so that it can still
 be run, fitted and trained as an ordinary ONNX graph:
 
 - a weight holds values that lie on its grid, and carries that grid (:func:`attach_grid`);
-- an activation passes through a quantize and a DequantizeLinear node;
+- an activation passes through a QDQ pair: a quantize node and a DequantizeLinear;
 - a layer that is to leave its float kernel is marked (:func:`set_kernel`).
 """
 
@@ -35,10 +35,10 @@ class WeightGrid:
 
 
 class Kernel(StrEnum):
-    INTEGER = auto()  #: Its input comes from a DequantizeLinear.
-    XNOR = auto()  #: Likewise, and holds only 0 and 1.
-    BLOCKS = auto()  #: Takes a float input and a scale per block.
-    LSTM = auto()  #: Takes a float input, and both of the node's weights on grids.
+    INTEGER = auto()  #: An integer product or Conv, whose input comes from a DequantizeLinear.
+    XNOR = auto()  #: XOR and bit count, for a dequantized input that holds only 0 and 1.
+    BLOCKS = auto()  #: MatMulNBits or its Gather: a float input, and a scale per block.
+    LSTM = auto()  #: DynamicQuantizeLSTM: a float input, and both weights on grids.
 
 
 #: The grid on which a weight's values lie.
@@ -60,7 +60,7 @@ def grid_of(weight: ir.Value) -> WeightGrid | None:
 
 
 def set_kernel(layer: Layer, kernel: Kernel) -> None:
-    """The layer's weight must get a grid."""
+    """Choose the kernel that lowering emits. The caller must also put the weight on a grid."""
     _KERNEL.set(layer.node, kernel)
 
 
@@ -76,7 +76,7 @@ def is_integer(layer: Layer) -> bool:
 def quantize_static(
     editor: Editor, value: ir.Value, scale: ir.Value, zero: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
-    """The codes of a value of the main graph on a fixed uint8 grid, and what they stand for."""
+    """Add a uint8 QDQ pair after a value of the main graph, and return its two outputs."""
     codes = editor.op_after(value.producer(), "QuantizeLinear", value, scale, zero)
     restored = editor.op_after(codes.producer(), "DequantizeLinear", codes, scale, zero)
     _SIMULATED.set(scale, True)
@@ -84,14 +84,14 @@ def quantize_static(
 
 
 def is_simulated(node: ir.Node | None) -> bool:
-    """Whether ``node`` is one of the two from :func:`quantize_static`, not the user's own."""
+    """Whether ``node`` belongs to a QDQ pair of :func:`quantize_static`, not of the user's."""
     if node is None or not is_op(node, "QuantizeLinear", "DequantizeLinear"):
         return False
     return _SIMULATED.get(required(node, 1))
 
 
 def pin_scales(model: ir.Model) -> None:
-    """Keep training from the scales of all static activations."""
+    """Forbid training to change the scales of all static activations."""
     for node in filter(is_simulated, model.graph):
         TRAINABLE.set(required(node, 1), False)
 
@@ -103,7 +103,7 @@ def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Val
 
 
 def has_integer_bias(layer: Layer) -> bool:
-    """Whether its kernel adds the bias as whole multiples of the two scales' product."""
+    """Whether the layer's kernel takes an int32 bias, at the input's scale times the weight's."""
     return input_scale(layer) is not None and layer.has_bias and layer.bias_node is None
 
 

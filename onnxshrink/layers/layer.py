@@ -33,7 +33,7 @@ TRAINABLE = MetaKey[bool | None]("trainable", None)
 #: The names that a weight, its layers and their outputs had in the user's file.
 ORIGINAL_NAMES = MetaKey[tuple[str, ...]]("names", ())
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-_BIAS_SLOT = 2  # Of Conv, ConvTranspose and Gemm alike.
+_BIAS_SLOT = 2  # Conv, ConvTranspose and Gemm all read their bias at this input.
 _BLOCKED = f"{CONTRIB}.nchwc"  # onnxruntime's operators on blocks of channels.
 
 
@@ -66,7 +66,7 @@ class Layer:
 
     @property
     def output(self) -> ir.Value:
-        """The result, bias included. Of a recurrent node, the first that anything reads."""
+        """The result, bias included. For a recurrent node, the first output that is read."""
         outputs = (self.bias_node or self.node).outputs
         return next((v for v in outputs if v.uses() or v.is_graph_output()), outputs[0])
 
@@ -151,7 +151,7 @@ def layers_in(graphs: Iterable[ir.Graph]) -> list[Layer]:
 
 
 def layers_by_name(model: ir.Model) -> dict[str, Layer]:
-    """Names are what a layer has in common with its twin in a copy of the model."""
+    """The layers by name, which is how a layer is found again in a copy of the model."""
     return {layer.name: layer for layer in find_layers(model)}
 
 

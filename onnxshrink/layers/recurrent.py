@@ -21,14 +21,15 @@ from onnxshrink.utils.arrays import Array
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 #: Inputs of the recurrent operators.
 INPUT_MATRIX, STATE_MATRIX, BIAS, LENGTHS, HIDDEN, CELL, PEEPHOLES = range(1, 8)
-_SLOPES = {"sigmoid": 0.25, "hardsigmoid": 0.2}  # At zero. The other activations have about 1.
+#: The slopes of activations at zero. All others have a slope of about 1.
+_SLOPES = {"sigmoid": 0.25, "hardsigmoid": 0.2}
 
 
 class Gates(Layer):
     """W on the input, or R on the previous state, with its half of the bias.
 
     Its matrix is ``(directions, inputs, gates x units)``: each direction is a group. Its output
-    is no tensor of the graph, so only ``Walk.moments`` can see it.
+    is no tensor of the graph, so only ``LayerwiseCalibrator.moments`` can see it.
     """
 
     @property

@@ -1,4 +1,4 @@
-"""A large weight of a big model, some output channels at a time.
+"""Processing a large weight of a big model in slices of output channels, to save memory.
 
 The work on a weight takes several copies of it, for which memory has no room if that one weight
 is much of the model, as an embedding table often is.
@@ -19,7 +19,7 @@ from onnxshrink.layers.layout import Layout
 from onnxshrink.solve.grids import QuantParams
 from onnxshrink.utils.arrays import Array
 
-#: The entries of a slice.
+#: The number of weights in one slice.
 ENTRIES = 1 << 22
 
 

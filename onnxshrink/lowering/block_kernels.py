@@ -32,7 +32,7 @@ def can_emit(readers: Sequence[Layer], layout: Layout, block: int) -> bool:
 
 
 def _width(weight: Stored) -> int:
-    """The kernel for 2 bits is many times slower than that for 4."""
+    """The bits per code that the kernel reads. Its 2-bit form is too slow to be used."""
     return 4 if weight.grid.bits <= 4 else 8
 
 
@@ -44,7 +44,7 @@ def _nibbles(array: Array) -> Array:
 
 
 def _codes(weight: Stored, packer: Packer) -> ir.Value:
-    """Unsigned, ``(channels, blocks, bytes)``. Other widths are stored as such, and widened."""
+    """The unsigned codes, as ``(channels, blocks, bytes)``. Odd widths are widened at load."""
     width, codes = _width(weight), weight.in_blocks(weight.matrix)
     offset = 1 << width - 1 if weight.grid.low else 0
     if weight.grid.bits == width:

@@ -1,4 +1,4 @@
-"""From the working model to the file: packed codes, in the patterns that onnxruntime fuses."""
+"""Lowering the working model to packed codes, in the QDQ and integer patterns that get fused."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _shield(editor: Editor, integer: set[ir.Node]) -> None:
 
 
 def is_dilated_average(node: ir.Node) -> bool:
-    """The integer kernel of AveragePool refuses the attribute."""
+    """Whether the node is an AveragePool with dilations, which its integer kernel refuses."""
     return is_op(node, "AveragePool") and "dilations" in node.attributes
 
 
@@ -124,7 +124,7 @@ def _integer_operands(layer: Layer, weight: Stored) -> tuple[ir.Value, ...]:
 
 
 def _dynamic_product(editor: Editor, layer: Layer, weight: Stored) -> None:
-    """Standard operators that onnxruntime fuses, with the bias, into one kernel."""
+    """Emit a dynamic product as standard operators that onnxruntime fuses into one kernel."""
     node = layer.node
     codes, scale, zero, matrix = _integer_operands(layer, weight)
     sums = editor.op(node, "MatMulInteger", codes, matrix, zero, weight.offset, name=layer.name)
@@ -136,7 +136,7 @@ def _dynamic_product(editor: Editor, layer: Layer, weight: Stored) -> None:
 
 
 def _fused_product(editor: Editor, layer: Layer, weight: Stored) -> None:
-    """No standard pattern with a fixed input scale gets the bias into the kernel."""
+    """Emit MatMulIntegerToFloat, since no QDQ pattern gets a MatMul's bias into the kernel."""
     codes, scale, zero, matrix = _integer_operands(layer, weight)
     inputs = codes, matrix, scale, weight.scale, zero, weight.offset, layer.bias()[0]
     result = editor.op(layer.node, "MatMulIntegerToFloat", *inputs, domain=CONTRIB, name=layer.name)
@@ -144,7 +144,7 @@ def _fused_product(editor: Editor, layer: Layer, weight: Stored) -> None:
 
 
 def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> None:
-    """The float operator between DequantizeLinear nodes."""
+    """Emit the QDQ form: the float operator, with a DequantizeLinear ahead of each input."""
     node, axes = layer.node, layer.layout.axes
     if layer.kind is Kind.CONV:
         order, axis = (axes[0], axes[-1], *axes[1:-1]), 0
@@ -169,7 +169,7 @@ def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> N
 
 
 def _unfuse_clamp(editor: Editor, value: ir.Value) -> None:
-    """A Relu or Clip with a float result keeps the product before it in float; Max does not."""
+    """Write a Relu or Clip with a float result as Max and Min, or the product stays in float."""
     clamp = sole_reader(value)
     bounds = fake_quant.clamp_bounds(clamp)
     if clamp is None or bounds is None or is_op(sole_reader(clamp.outputs[0]), "QuantizeLinear"):

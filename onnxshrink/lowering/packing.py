@@ -24,18 +24,20 @@ from onnxshrink.io.opset import opset
 from onnxshrink.solve.grids import QuantParams
 from onnxshrink.utils.arrays import Array
 
-#: From which on there is arithmetic on uint8, and a scatter that adds.
+#: The first opset with arithmetic on uint8 and a scatter that adds, which unpacking needs.
 OPSET = 16
 _NODE_BYTES = 1000  # About what the operators for one tensor add to a file.
 #: onnxruntime folds no tensor above 1 GiB, and unpacking takes four bytes for each entry.
 _MOST_ENTRIES = 2**28 - 8
-_COUNTED = 1 << 22  # Codes at a time, since NumPy widens them to eight bytes each.
+_COUNTED = 1 << 22  # Codes are counted this many at a time, since NumPy widens them to int64.
 #: The small constants that the unpacking nodes of a graph share, by type, shape and content.
 _CONSTANTS = MetaKey[dict[object, ir.Value] | None]("packing", None)
 
 
 def _ranked(codes: Array) -> tuple[Array, Array, int, int]:
-    """Byte values from most to least frequent, each one's rank, the best low bits, all bits."""
+    """Plan Rice's code. Returns the byte values from most to least frequent, the rank of each
+    byte value, the best number of low bits, and the total length in bits.
+    """
     parts = np.array_split(codes.view(np.uint8).ravel(), 1 + codes.size // _COUNTED)
     counts = np.sum([np.bincount(part, minlength=256) for part in parts], axis=0)
     order = np.argsort(-counts, kind="stable")
@@ -45,7 +47,7 @@ def _ranked(codes: Array) -> tuple[Array, Array, int, int]:
 
 
 def coded_bits(codes: Array) -> float:
-    """The mean length of these one-byte codes."""
+    """The mean number of bits that these one-byte codes take in Rice's code."""
     return _ranked(codes)[3] / codes.size
 
 
@@ -56,7 +58,7 @@ class Packer:
         self._editor, self._graph, self._name, self._first = editor, graph, name, graph[0]
 
     def op(self, op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
-        """These nodes are many, so they go without names and share their small constants."""
+        """Add a node. Unpacking takes many, so they have no names and share small constants."""
         values = [self._shared(x) if isinstance(x, np.ndarray) else x for x in inputs]
         node = self._editor.node(self._first, op_type, values, **attributes)
         node.name = ""  # For None, a copy would make up a name, which another node may have.
@@ -100,7 +102,7 @@ class Packer:
         return self.op("Gather", table, self.op("Cast", places, to=ir.DataType.INT32))
 
     def _rice(self, ranks: Array, low: int) -> ir.Value:
-        """The ranks plus ``2**low``, modulo 256."""
+        """Store the ranks in Rice's code. They unpack as ``(rank + 2**low) % 256``."""
         ends = np.cumsum((ranks >> low) + np.int64(1))
         string = np.zeros(ends[-1], np.uint8)
         string[ends - 1] = 1
@@ -126,7 +128,7 @@ class Packer:
         return above
 
     def _field(self, numbers: Array, width: int) -> ir.Value:
-        """The top bits of the bytes hold the first part of the numbers, and so on."""
+        """Store numbers of ``width`` bits. The first ones fill the top bits of all bytes."""
         shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
         parts = np.pad(numbers, (0, -len(numbers) % len(shifts))).reshape(len(shifts), -1)
         value = self.plain(np.bitwise_or.reduce(parts << shifts[::-1]))

@@ -17,8 +17,9 @@ from onnxshrink.utils.arrays import Array
 
 
 class Stored:
-    """Each tensor goes into the file when it is first asked for. Unless ``packed``, codes that
-    are narrower keep a byte each, which gives the same results and is quicker to make and load.
+    """A weight's codes, scales and zero points. Each enters the file when first asked for.
+
+    Unless ``packed``, narrow codes keep a byte each, which is quicker to make and load.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Stored:
         return self._values[suffix]
 
     def pack(self, packer: Packer, codes: Array, offset: int = 0) -> ir.Value:
-        """``offset`` is added to the codes, which makes them unsigned."""
+        """Store the codes. ``offset`` is added to them first, to make them unsigned."""
         grid = self.grid
         if offset:
             codes = (codes + np.int16(offset)).astype(np.uint8)
@@ -123,7 +124,7 @@ class Stored:
         return value
 
     def take_over(self, weight: ir.Value) -> None:
-        """Serve whatever still reads the float weight."""
+        """Replace the float weight by its decoded codes, for the nodes that still read it."""
         if weight.uses() or weight.is_graph_output():
             assert weight.const_value is not None
             decoded = self.decode(self._first_reader(), weight.const_value.dtype)

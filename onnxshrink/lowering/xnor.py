@@ -15,12 +15,12 @@ from onnxshrink.graph.edit import ints, required
 from onnxshrink.layers.layer import Layer
 from onnxshrink.lowering.stored import Stored, flat
 
-#: Of BitwiseXor.
+#: The first opset with BitwiseXor.
 OPSET = 18
 
 
 def emit(layer: Layer, weight: Stored) -> None:
-    """The layer's input must be codes of 0 and 1, at the scale 1."""
+    """Emit the XOR form of a layer whose input is codes of 0 and 1, at the scale 1."""
     editor, node, source = weight.editor, layer.node, layer.input.producer()
     assert source is not None
 

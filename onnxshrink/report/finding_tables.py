@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from onnxshrink.report import tables, wording
 from onnxshrink.report.findings import Comparison, Gap, Inspection, Reach
 
-_LAYERS, _OPERATORS = 20, 6  # Rows, unless all are asked for.
+_LAYERS, _OPERATORS = 20, 6  # The rows shown of each table, unless all are asked for.
 _NUMBERS = ("Bytes", "Multiplies", "Time", "Nodes", "Layers", "Error")
 
 

@@ -14,10 +14,10 @@ class LayerCost:
     name: str
     operator: str
     kernel: str | None  #: What onnxruntime runs it as; None if it did not run.
-    bytes: int  #: Of the stored tensors that it is the first to read.
+    bytes: int  #: The size of the stored tensors that this layer is the first to read.
     multiplies: int
-    time_ms: float  #: With what is fused into it.
-    passes: list[str]  #: Those that can work on it.
+    time_ms: float  #: The time of the layer and of what is fused into it.
+    passes: list[str]  #: The passes that can work on the layer.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class OperatorCost:
     """All nodes of one operator that are no layers."""
 
     operator: str
-    nodes: int  #: How many ran.
+    nodes: int  #: How many nodes of this operator ran.
     bytes: int
     time_ms: float
 
@@ -38,7 +38,9 @@ class Reach:
     layers: int
     bytes: int
     time_ms: float
-    refused: dict[str, str]  #: Why not, by layer with float weights.
+    refused: dict[
+        str, str
+    ]  #: For each other layer with float weights, why the pass cannot take it.
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Comparison(Record):
-    before: Figures  #: Of the first model.
-    after: Figures  #: Of the second.
+    before: Figures  #: The figures of the first model.
+    after: Figures  #: The figures of the second model.
     quality: Quality
     first_divergence: str | None  #: The name of the first of ``layers`` that diverges.
     tolerance: float

@@ -47,7 +47,7 @@ def _svg(height: float, draw: Callable[[Figure], None]) -> str:
 
 
 def _label(text: str) -> str:
-    """Long names differ at their ends."""
+    """A printable label. A long name keeps its end, where names differ."""
     text = printable(text)
     return text if len(text) <= _LONGEST_LABEL else f"…{text[1 - _LONGEST_LABEL :]}"
 
@@ -79,7 +79,9 @@ def frontier(
                 axes.plot(*place, "o", color=_BLUE, ms=5)
             axes.annotate(str(number), place, (5, 5), textcoords="offset points", fontsize=8)
         for point, marker in zip(others, cycle("sD^vPX<>"), strict=False):
-            name = _label(point.label).replace("_", "\N{ZERO WIDTH SPACE}_", 1)  # Or it is hidden.
+            name = _label(point.label).replace(
+                "_", "\N{ZERO WIDTH SPACE}_", 1
+            )  # Legends skip "_x".
             axes.plot(cost(point), point.drop, marker, color="#4a525c", ms=6, label=name)
         if limit is not None:
             axes.axhline(limit, color="#b42318", ls="--", lw=1, label=f"limit {limit:g}")

@@ -28,10 +28,10 @@ class Record:
 
 @dataclass(frozen=True)
 class Figures:
-    bytes: int  #: Of the file, with its external data.
+    bytes: int  #: The size of the file, with its external data.
     multiplies: int
     latency_ms: float
-    memory_bytes: int | None = None  #: Of the weights, once onnxruntime has loaded the model.
+    memory_bytes: int | None = None  #: The size of the weights, once onnxruntime has loaded them.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Check:
 
     output: str
     metric: str
-    name: str  #: That of the metric, or of one of its guards, such as ``worst class``.
+    name: str  #: The name of the metric, or of one of its guards, such as ``worst class``.
     part: str  #: The class or column that is worst off; or why ``drop`` is not finite.
     condition: str  #: How the inputs were derived from the samples; empty for the samples.
     unit: str
@@ -66,7 +66,7 @@ class Quality:
 
     metric: str
     unit: str
-    reason: str  #: Why this metric.
+    reason: str  #: Why this metric was chosen.
     drop: Drop
     uncertainty: Measure  #: One standard error of ``drop``.
     limit: float | None
@@ -79,24 +79,24 @@ class Quality:
     agreement: float | None  #: Per cent of top-1 answers that stay the same.
     bound: float | None = None  #: The upper confidence bound on ``drop``.
     bounded: bool = False  #: Whether the verdict goes by the bounds, and not by the estimates.
-    looks: int = 1  #: The results that the held-out samples have judged, this one included.
+    looks: int = 1  #: How many results were measured on the test samples, this one included.
     #: By what factor the loss could grow within the same bounds, given endless samples.
     headroom: float | None = None
     checks: list[Check] = field(default_factory=list)
-    changed: int = 0  #: The judged samples whose answers changed.
-    changes: list[ChangedSample] = field(default_factory=list)  #: Those that changed most.
+    changed: int = 0  #: The number of test samples whose answers changed.
+    changes: list[ChangedSample] = field(default_factory=list)  #: The most changed samples.
 
 
 @dataclass(frozen=True)
 class PassRecord:
     spec: str
     seconds: float
-    weight_bytes: int  #: After this pass.
+    weight_bytes: int  #: The size of the weights after this pass.
     multiplies: int
     changed: dict[str, str]  #: What was done, by layer.
     untouched: dict[str, str]  #: Why nothing was, by layer.
     notes: list[str]
-    #: By layer: the damage at the outputs per unit of error at its own, where a pass probed that.
+    #: For each probed layer, the estimated error at the outputs per unit of error at its own.
     sensitivity: dict[str, Measure] = field(default_factory=dict)
     curve: list[tuple[int, Measure]] = field(default_factory=list)  #: Steps, and held-out loss.
     frontier: list[Point] = field(default_factory=list)
@@ -109,10 +109,10 @@ class RunRecord(Record):
     quality: Quality
     compute_layers: int
     integer_layers: int  #: Read from the graph that onnxruntime really runs.
-    input_shapes: dict[str, list[int]]  #: At which multiplies and latency were taken.
+    input_shapes: dict[str, list[int]]  #: The shapes for multiplies and latency.
     passes: list[PassRecord]
     notes: list[str]
     settings: dict[str, Any]
     environment: dict[str, str]
     seconds: float
-    timed_samples: int = 1  #: Over which latency is the mean. The first has ``input_shapes``.
+    timed_samples: int = 1  #: Latency is the mean over this many; the first has ``input_shapes``.

@@ -59,7 +59,7 @@ def on_disk(model: ir.Model, evaluate: Evaluate | None) -> Iterator[Path]:
 
 
 def _transpose_weights(model: ir.Model, writer: Writer) -> None:
-    """A run would hold a tied table twice: once as it is, and once turned for the product."""
+    """Transpose large weights now. A run would hold a tied table twice, once transposed."""
     turning = [n for n in model.graph if is_op(n, "Transpose") and _entries(n) > slices.ENTRIES]
     for node in turning:
         weight, order = content(required(node, 0)), node.attributes.get_ints("perm", (1, 0))
@@ -72,7 +72,7 @@ def _transpose_weights(model: ir.Model, writer: Writer) -> None:
 
 
 def _put_largest_first(graph: ir.Graph) -> None:
-    """onnxruntime packs weights in the file's order of nodes, and holds each twice meanwhile."""
+    """Have the largest weight packed first: onnxruntime holds each twice while packing it."""
     largest = max((n for n in graph if is_op(n, "MatMul", "Gemm")), key=_entries, default=None)
     if largest is not None and largest is not graph[0]:
         graph.remove(largest)
@@ -80,7 +80,7 @@ def _put_largest_first(graph: ir.Graph) -> None:
 
 
 def _entries(node: ir.Node) -> int:
-    """Of the largest constant that the node reads."""
+    """The number of entries in the largest constant that the node reads."""
     tensors = (value.const_value for value in node.inputs if value and is_constant(value))
     return max((tensor.size for tensor in tensors if tensor), default=0)
 
@@ -109,7 +109,7 @@ def _fold(model: ir.Model, evaluate: Evaluate, writer: Writer) -> None:
 
 
 def _decoded(model: ir.Model, value: ir.Value, evaluate: Evaluate) -> Array | None:
-    """A weight that is its codes, shifted, scaled and turned; None for any other value.
+    """Evaluate a chain of Cast, Sub, Mul and Transpose on codes; None for any other value.
 
     This works in place, where onnxruntime would hold the float weight twice.
     """
@@ -142,7 +142,7 @@ def _foldable(result: Any) -> bool:
 
 
 def _return_free_memory() -> None:
-    """glibc keeps what the last session has freed, beside the pages that the next one maps."""
+    """Hand freed memory back to the system. glibc would keep it while the next session loads."""
     gc.collect()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

@@ -31,7 +31,7 @@ def environment() -> dict[str, str]:
 
 
 def _processor() -> str:
-    """``platform.processor`` names the model on Windows only."""
+    """The CPU's model name, which ``platform.processor`` gives on Windows only."""
     with suppress(OSError, subprocess.SubprocessError):
         if platform.system() == "Darwin":
             command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]

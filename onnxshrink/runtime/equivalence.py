@@ -19,7 +19,7 @@ from onnxshrink.utils.arrays import Array, Feed
 #: The RMS error that float rounding may cause, as a share of an output's spread.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_LEAST_SPREAD = 1e-2  # As a share of the output's size, for one that hardly varies.
+_LEAST_SPREAD = 1e-2  # An output's spread counts as at least this share of its size.
 _MASKED = 1e8  # Entries from this size on are masks, and no part of the spread.
 _COLOURS = 4  # An axis up to this size may hold an image's channels, though it is declared free.
 #: New sizes to try for a free axis, from its size and its place. Odd steps show a change in

@@ -16,7 +16,7 @@ from onnxshrink.data.samples import Samples
 from onnxshrink.runtime.session import Session
 from onnxshrink.utils.arrays import Array
 
-_ENTRIES = 1 << 15  # Per tensor, over all samples.
+_ENTRIES = 1 << 15  # The entries that are kept of each tensor, over all samples.
 
 Form: TypeAlias = tuple[tuple[int, ...], ...]  #: A tensor's shape for each batch.
 

@@ -1,4 +1,4 @@
-"""Taking subfolders as labels, if the original bears them out.
+"""Taking subfolders as labels, if the original model's answers confirm them.
 
 Under a wrong mapping of subfolders to classes both models score about nothing, so no loss would
 show. A mapping is therefore used only if the original's answers follow it, overall and subfolder
@@ -19,8 +19,8 @@ from onnxshrink.data.samples import OnDemand, Samples
 from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.utils.arrays import Array
 
-_GLANCE = 96  # Images that the original is asked about.
-_ABOVE_CHANCE = 0.5  # Of the way from chance to all right.
+_SAMPLED = 96  # The original is run on about this many images.
+_ABOVE_CHANCE = 0.5  # Accuracy must be this share of the way from chance to 100%.
 _MOST_DISPUTED = 0.1  # The share of subfolders in which most images may get one other answer.
 
 
@@ -30,11 +30,11 @@ def with_labels(samples: Samples, session: Session) -> Samples:
     if classes is None:
         return samples
     samples = replace(samples, classes=None)
-    glanced = np.unique(_spread(classes) // classes.folders.shape[1])
-    folders = classes.folders[glanced].ravel()
+    sampled = np.unique(_spread(classes) // classes.folders.shape[1])
+    folders = classes.folders[sampled].ravel()
     inside = folders != NO_FOLDER
     try:
-        outputs = list(_answers(samples.pick(glanced), session, classes.folders.shape[1]))
+        outputs = list(_answers(samples.pick(sampled), session, classes.folders.shape[1]))
     except RunError:  # The first real run names that fault.
         return samples
     if not outputs and classes.stated is None:
@@ -59,10 +59,10 @@ def with_labels(samples: Samples, session: Session) -> Samples:
 def _spread(classes: Classes) -> Array:
     """Some images: from many subfolders, and from each at least two where it has them."""
     rng, folders = np.random.default_rng(0), classes.folders.ravel()
-    each, picked = max(_GLANCE // len(classes.names), 2), list[int]()
+    each, picked = max(_SAMPLED // len(classes.names), 2), list[int]()
     for folder in rng.permutation(len(classes.names)):
         picked += rng.permutation(np.flatnonzero(folders == folder))[:each].tolist()
-        if len(picked) >= _GLANCE:
+        if len(picked) >= _SAMPLED:
             break
     return np.array(picked)
 

@@ -18,7 +18,7 @@ from onnxshrink.runtime.session import Loaded, Session, read_dump
 from onnxshrink.utils.arrays import Feed
 
 _LEAST_RUNS, _MOST_RUNS = 3, 50
-_MOST_EVENTS = 20_000  # Each takes about a kilobyte of JSON.
+_MOST_EVENTS = 20_000  # Each event of the profiler takes about a kilobyte of JSON.
 _SUFFIX = "_kernel_time"
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
 

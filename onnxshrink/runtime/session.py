@@ -38,7 +38,7 @@ class Session:
     """A loaded model.
 
     ``threads=0`` uses all cores, or ``OMP_NUM_THREADS`` as NumPy and torch do. With ``simulate``,
-    quantize and dequantize nodes are computed as written, which a model that is not yet lowered
+    QDQ pairs are not fused but computed as written, which a model that is not yet lowered
     needs. With ``as_written`` nothing at all is optimised, which loads fastest. ``dump`` receives
     the graph that really runs, and the folder ``trace`` the profiler's events. Random
     operators draw the same numbers in each session.
@@ -106,7 +106,7 @@ class Session:
 
 
 def as_array(output: Any) -> Array:
-    """A sequence is laid flat. One of maps, as from ZipMap, has a column for each sorted key."""
+    """An output as one array. A sequence is flattened; ZipMap's has a column per sorted key."""
     if isinstance(output, np.ndarray):
         return output
     if isinstance(output, dict):
@@ -148,7 +148,7 @@ def _register_libraries(options: ort.SessionOptions) -> None:
 
 
 def _explained(error: Exception, dump: Path | None) -> Exception:
-    """Why a model did not load. onnxruntime tells that by its words alone."""
+    """The error to raise for a failed load, whose cause only onnxruntime's message tells."""
     message = str(error)
     if isinstance(error, MemoryError) or "bad_alloc" in message:
         return MemoryError(message)

@@ -34,7 +34,7 @@ def observe_shapes(model: ir.Model, feed: Feed) -> Shapes:
 
 
 def _decoded(value: ir.Value) -> ir.Value:
-    """For codes, what they stand for: Shape has no kernel for types of less than a byte."""
+    """The value or, for codes, their dequantized form: Shape takes no type of under a byte."""
     readers = (node for node, slot in value.uses() if slot == 0 and node.graph is value.graph)
     return next((node.outputs[0] for node in readers if is_op(node, "DequantizeLinear")), value)
 

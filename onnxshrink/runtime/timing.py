@@ -16,8 +16,8 @@ from onnxshrink.runtime.session import Session
 from onnxshrink.utils.arrays import Feed
 
 _ROUNDS, _SECONDS = 5, 0.4
-_SLOWER, _SLOWER_BY = 1.05, 3e-7  # A ratio and seconds, within which timing cannot tell.
-_FINE_THREAD_CLOCK = sys.platform != "win32"  # There it ticks every 16 ms.
+_SLOWER, _SLOWER_BY = 1.05, 3e-7  # Within this ratio plus these seconds, a change is noise.
+_FINE_THREAD_CLOCK = sys.platform != "win32"  # On Windows, thread time ticks every 16 ms.
 
 
 def latencies(
@@ -40,7 +40,7 @@ def latencies(
 
 
 def _median_time(session: Session, feed: Feed, seconds: float, threads: int) -> float:
-    """On one thread, time that went to other processes is left out."""
+    """The median time of a run. On one thread, time that other processes took is left out."""
     times: list[float] = []
     end, used = time.perf_counter() + seconds, time.thread_time()
     while (start := time.perf_counter()) < end or not times:
@@ -51,7 +51,7 @@ def _median_time(session: Session, feed: Feed, seconds: float, threads: int) -> 
 
 
 def is_slower(before: float, after: float) -> bool:
-    """Beyond the noise of timing."""
+    """Whether ``after`` exceeds ``before`` by more than the noise of timing."""
     return after > _SLOWER * before + _SLOWER_BY
 
 

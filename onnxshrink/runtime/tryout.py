@@ -21,7 +21,7 @@ from onnxshrink.utils.errors import DataError
 
 _SEARCHED = 256  # Samples in which a padded one is looked for.
 _TOLERANCE = 1e-2
-_GAP_BATCH = 1 << 16  # Entries of the inputs.
+_GAP_BATCH = 1 << 16  # The input entries per batch, in the search for NaN and infinities.
 
 
 def try_out(samples: Samples, session: Session, whole: bool = False) -> Samples:
@@ -42,10 +42,10 @@ def try_out(samples: Samples, session: Session, whole: bool = False) -> Samples:
 
 
 def _check_gaps(samples: Samples, session: Session) -> None:
-    """NaN and infinities are valid inputs of a model that keeps them from its outputs."""
+    """Refuse NaN and infinities in the data, but only if the model passes them to its outputs."""
     first = samples.first.feed
     floats = [name for name, array in first.items() if array.dtype.kind == "f"]
-    if not floats or isinstance(samples.records, OnDemand):  # Made from files, and finite.
+    if not floats or isinstance(samples.records, OnDemand):  # Images and text are finite.
         return
     for feed, _, _ in samples.batched(_GAP_BATCH // max(sum(a.size for a in first.values()), 1)):
         # A mask of zeros and minus infinity has no gaps.
@@ -90,7 +90,7 @@ def _close(a: Array, b: Array) -> bool:
 
 
 def _with_batches(samples: Samples, session: Session, whole: bool) -> Samples:
-    """Samples may be joined, or feeds taken apart, if each row gives alone what it gives in all."""
+    """Allow batching, and split feeds into rows, if a row's outputs are the same in a batch."""
     singles = samples if samples.stackable else taken_apart(samples)
     if singles is None:
         return samples
@@ -105,7 +105,7 @@ def _with_batches(samples: Samples, session: Session, whole: bool) -> Samples:
 
 
 def _join(parts: list[Array], like: Array) -> Array:
-    """Outputs need not have their batch first: a recurrent state has it second."""
+    """Concatenate outputs along their batch axis, which for a recurrent state is the second."""
     pairs = enumerate(zip(parts[0].shape, like.shape, strict=False))
     axis = next((axis for axis, (one, whole) in pairs if one != whole), None)
     if axis is None or len({part.shape for part in parts}) > 1:
@@ -114,7 +114,7 @@ def _join(parts: list[Array], like: Array) -> Array:
 
 
 def _padding(feed: Feed, name: str, session: Session) -> Padding | None:
-    """Padding is where the other inputs can change without changing anything elsewhere."""
+    """Find which value of a mask marks padding: there, tokens can change and affect no other."""
     before = _outputs(session, feed) or []
     tokens = [n for n, a in feed.items() if n != name and a.shape[:2] == feed[name].shape]
     possible: list[Padding] = []

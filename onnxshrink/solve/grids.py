@@ -1,4 +1,4 @@
-"""Grids: the values that a weight may take, ``r = S(q - Z)``.
+"""Quantization grids: the values that a weight may take, ``r = S(q - Z)``.
 
 **The pair rule.** On x86 without VNNI, the kernels for uint8 activations and int8 weights add the
 products of rows ``2j`` and ``2j + 1`` in int16, and clamp. Since ``255 * 128 < 2**15``, no input
@@ -115,7 +115,7 @@ class QuantParams:
 
 
 def whole_blocks(matrix: Array, block: int) -> Array:
-    """With rows of zeros that fill the last block."""
+    """The matrix, padded with rows of zeros to a whole number of blocks."""
     return np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block), (0, 0)])
 
 

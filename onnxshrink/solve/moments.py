@@ -45,10 +45,10 @@ class Moments:
         return damped
 
     def refit(self) -> Array:
-        """The weights that best give ``Y`` from ``X``, which repairs damage done upstream.
+        """The weights that best give ``Y`` from ``X``, which corrects errors from earlier layers.
 
         Least squares on few samples also fits their noise, so the step from the old weights is
-        cut to the length that serves the held-back samples best.
+        cut to the length with the least error on the held-back rows.
         """
         if self.held_back is None or not self.cross.any():
             return self.weight

@@ -1,4 +1,4 @@
-"""Choosing the range of an activation from a fixed-size sketch of its values."""
+"""Choosing the range of an activation from fixed-size statistics of its values."""
 
 from __future__ import annotations
 
@@ -44,21 +44,21 @@ class ActivationStats:
         return reach
 
     def half(self) -> ActivationStats:
-        """With the extremes of every other part only."""
+        """The statistics with the extremes of every other part only."""
         return ActivationStats(self.rows, self.lows[::2], self.highs[::2], self.seen // 2)
 
     def pooled(self) -> ActivationStats:
-        """With all samples as one part."""
+        """The statistics with all samples as one part."""
         lows, highs = self.lows.min(axis=0, keepdims=True), self.highs.max(axis=0, keepdims=True)
         return ActivationStats(self.rows, lows, highs, self.seen)
 
     def divided(self, scales: Array) -> ActivationStats:
-        """The sketch of the tensor with each channel divided by a positive number."""
+        """The statistics of the tensor with each channel divided by a positive number."""
         rows, lows, highs = (a / scales for a in (self.rows, self.lows, self.highs))
         return ActivationStats(rows, lows, highs, self.seen)
 
     def floored(self, floor: Array) -> ActivationStats:
-        """The sketch of the tensor with each channel raised to at least its ``floor``."""
+        """The statistics of the tensor with each channel raised to at least its ``floor``."""
         rows, lows, highs = (np.maximum(a, floor) for a in (self.rows, self.lows, self.highs))
         return ActivationStats(rows, lows, highs, self.seen)
 

@@ -1,4 +1,4 @@
-"""Error-feedback rounding onto any grid (the method of GPTQ, Frantar et al. 2022).
+"""GPTQ (Frantar et al. 2022): rounding with error feedback, onto any grid.
 
 Rows of the weight are rounded one at a time, and the rows still free absorb each error as far as
 their inputs can predict the rounded row's input. With ``H = R Rᵀ`` and ``R`` upper triangular,

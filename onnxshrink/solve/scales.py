@@ -40,14 +40,14 @@ def coded_step(bits: float) -> float:
 
 
 def shortened(scale: Array) -> Array:
-    """Rounded away from zero to what bfloat16 holds, which halves its bytes in a file."""
+    """The scale rounded away from zero to what bfloat16 holds, which halves its bytes."""
     mantissa, exponent = np.frexp(np.abs(scale))
     short: Array = np.copysign(np.ldexp(np.ceil(mantissa * 256) / 256, exponent), scale)
     return short.astype(np.float32)
 
 
 def power_of_two(scale: Array) -> Array:
-    """Rounded away from zero to a power of two."""
+    """The scale rounded away from zero to a power of two."""
     power: Array = np.copysign(np.exp2(np.ceil(np.log2(np.abs(scale, dtype=float)))), scale)
     return power.astype(np.float32)
 

@@ -101,7 +101,7 @@ def _costs(readers: Sequence[Reader], own: Array) -> Array:
 
 
 def _one_by_one(readers: Sequence[Reader], own: Array, count: int) -> list[tuple[int, float]]:
-    """Two units that repeat each other are both cheap, but only until one has gone."""
+    """Drop ``count`` units singly: of two that repeat each other, only the first is cheap."""
     left, found = np.arange(len(own)), []
     for turn in range(1, count + 1):
         costs = _costs(readers, own[left])

@@ -1,4 +1,4 @@
-"""New inputs from old ones. The teacher labels them, so they need only be plausible."""
+"""Data augmentation. The teacher labels the new inputs, so they need only be plausible."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxshrink.data.padding import mask_names
 from onnxshrink.utils.arrays import Array, Feed
 
 _LEAST_SIDE, _MOST_COLOURS = 16, 4
-_SMALLEST_CROP = 0.6  # Of each side.
+_SMALLEST_CROP = 0.6  # A crop keeps at least this share of each side.
 _MIXING = 0.4  # Both parameters of the beta distribution: most mixtures stay near one sample.
 
 

@@ -17,7 +17,7 @@ from onnxshrink.train.teacher import Teacher, as_tensors
 from onnxshrink.train.tensors import to_array
 from onnxshrink.utils.arrays import Array, Feed
 
-_CACHE_BYTES = 4 << 30  # Of scratch disk. Answers beyond that are computed each time.
+_CACHE_BYTES = 4 << 30  # The teacher's outputs are cached on disk up to this size.
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class DistillationBatches:
             self._answers.append({name: to_array(target) for name, target in targets.items()})
         return self._batch(batch, targets)
 
-    def varied(self, index: int, rng: np.random.Generator) -> DistillationBatch:
+    def augmented(self, index: int, rng: np.random.Generator) -> DistillationBatch:
         """The batch augmented. Its hard labels no longer hold."""
         other = self.samples.batch(int(rng.integers(len(self))))
         feed = augmented(self.samples.batch(index).feed, other.feed, rng)
@@ -66,19 +66,19 @@ class DistillationBatches:
 
 
 @dataclass(frozen=True)
-class Course:
-    """An endless, shuffled series of lessons. Each follows from the seed and its number alone."""
+class BatchSampler:
+    """An endless, shuffled series of batches. Each follows from the seed and its number alone."""
 
     batches: DistillationBatches
-    varied_share: float
+    augmented_share: float
     seed: int
 
     def __getitem__(self, number: int) -> DistillationBatch:
         epoch, place = divmod(number, len(self.batches))
         index = int(_order(len(self.batches), self.seed, epoch)[place])
         rng = np.random.default_rng((self.seed, epoch, place, 1))
-        if rng.random() < self.varied_share:
-            return self.batches.varied(index, rng)
+        if rng.random() < self.augmented_share:
+            return self.batches.augmented(index, rng)
         return self.batches.plain(index)
 
 

@@ -14,7 +14,8 @@ from onnxshrink.utils.files import staged
 from onnxshrink.utils.torchrun import rank
 
 FORMAT, VERSION = "onnxshrink checkpoint", 4
-#: All have the same fields. With the gate off, its runs also fitted on the samples that steer.
+#: All versions have the same fields. With the gate off, runs of this version also calibrated on
+#: the validation samples.
 FIRST_VERSION = 1
 #: From this version on, the probes of earlier passes and the training loss follow the task.
 TASK_VERSION = 4
@@ -24,7 +25,7 @@ _REMEDY = "Delete it or name another file."
 @dataclass
 class Checkpoint:
     path: Path
-    run: str  #: A digest of all that decides the course of training.
+    run: str  #: A digest of all that decides the result of training.
     version: int = VERSION  #: A run from before ``TASK_VERSION`` keeps its version.
     adopted: bool = False  #: Whether a state was loaded in spite of its digest.
 
@@ -56,7 +57,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any] | None:
-    """Only tensors and plain values are ever unpickled."""
+    """The content of a checkpoint, or None if there is none. Unpickling it runs no code."""
     if not path.exists():
         return None
     try:

@@ -13,12 +13,12 @@ _PARAMETERS_PER_SAMPLE = 200
 
 
 def are_few(samples: Sized | None, parameters: int) -> bool:
-    """Whether the outputs alone teach too little, on these samples."""
+    """Whether the samples are too few to train this many parameters on the outputs alone."""
     return parameters > _PARAMETERS_PER_SAMPLE * len(samples or ())
 
 
 class TrainingConfig(BaseModel):
-    """What is None is worked out from the model and the samples."""
+    """The options of training. One that is None is worked out from the model and the samples."""
 
     epochs: float | None = Field(
         None, ge=0, description="Passes over the samples. By default, a few minutes' worth."

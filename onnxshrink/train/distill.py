@@ -1,4 +1,4 @@
-"""Training a working model to imitate the original: the parts of this package, put together."""
+"""Distilling the original into a working model. For a quantized model, this is QAT."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from onnxshrink.evaluation.evidence import Assessment, Score
 from onnxshrink.evaluation.metrics.decisions import ClassScores
 from onnxshrink.train import distributed
 from onnxshrink.train.augment import augmentable
-from onnxshrink.train.batches import Course, DistillationBatches
+from onnxshrink.train.batches import BatchSampler, DistillationBatches
 from onnxshrink.train.checkpoint import Checkpoint
 from onnxshrink.train.config import TrainingConfig
-from onnxshrink.train.features import choose_features, shared_waists
+from onnxshrink.train.features import choose_features, shared_bottlenecks
 from onnxshrink.train.objective import Objective
 from onnxshrink.train.plan import Plan, make_plan, peak_rates, seconds_allowed
 from onnxshrink.train.student import Student
@@ -30,9 +30,9 @@ from onnxshrink.train.trainer import BACK_OFF, MOST_BACK_OFFS, History, Trainer
 from onnxshrink.utils.torchrun import rank_count
 
 _HELD_OUT_WORK, _HELD_OUT_LEAST = 1e11, 32
-_EXAMPLES = 4  # Held-out batches that set the scales of the losses.
+_EXAMPLES = 4  # This many validation batches set the scales of the losses.
 #: The share of the batches that is augmented, without hard labels and with them.
-_VARIED, _VARIED_WITH_LABELS = 0.75, 0.5
+_AUGMENTED, _AUGMENTED_WITH_LABELS = 0.75, 0.5
 _EXACT = 1e-5  # A relative error that is only the noise of float32.
 
 
@@ -50,7 +50,7 @@ def distill(model: ir.Model, context: Context, config: TrainingConfig, effort: f
         return Outcome(model, {}, {layer.name: why for layer in student.layers} | excluded, notes)
 
     assert job.calibration is not None
-    # A run that resumes from a checkpoint of version 1 has the steering samples among these.
+    # A run that resumes from a checkpoint of version 1 also calibrates on the validation samples.
     held = set(job.validation.samples.indices)
     samples = replace(
         job.calibration, indices=[index for index in job.calibration.indices if index not in held]
@@ -81,7 +81,7 @@ def distill(model: ir.Model, context: Context, config: TrainingConfig, effort: f
 
 
 def _no_worse(new: Assessment, old: Assessment) -> bool:
-    """By all metrics together, unless a check that was within its limit no longer is.
+    """Whether ``new`` is no worse over all metrics, and passes the checks if ``old`` does.
 
     An estimate from a few changed answers may not overrule the loss by its noise alone.
     """
@@ -103,11 +103,11 @@ def _train(
     job: Job,
     device: torch.device,
 ) -> History | None:
-    """None if the student already computes what the teacher does, and has no labels to learn."""
+    """Train the student. None if it already matches the teacher, and has no labels to learn."""
     size, held = plan.batch // plan.parts, replace(job.validation.samples, tokens=samples.tokens)
     held = job.afford(held, _HELD_OUT_WORK, _HELD_OUT_LEAST).batched(size)
     features = []
-    if plan.features and (runs := shared_waists(student, job.original)):
+    if plan.features and (runs := shared_bottlenecks(student, job.original)):
         probe = Teacher(job.original, [name for run in runs for name in run], device)
         batch = DistillationBatches(held, probe, device).plain(held.batch_count // 2)
         features = distributed.from_lead(lambda: choose_features(student, runs, batch))
@@ -122,21 +122,22 @@ def _train(
     error = distributed.from_lead(lambda: objective.error)
     if error < _EXACT and not labelled:
         return None
-    varied = _VARIED_WITH_LABELS if labelled else _VARIED
+    share = _AUGMENTED_WITH_LABELS if labelled else _AUGMENTED
     if not (config.augment and augmentable(samples.first.feed)) or (labelled and config.alpha == 1):
-        varied = 0.0
+        share = 0.0
     batches = DistillationBatches(samples.sorted_by_length().batched(size), teacher, device)
     path = config.checkpoint
     checkpoint = Checkpoint(path, _digest(student, batches, config, job)) if path else None
-    course, rates = Course(batches, varied, job.settings.seed), peak_rates(config, student, error)
-    trainer = Trainer(objective, plan, course, held_out, rates, config.weight_decay)
+    sampler = BatchSampler(batches, share, job.settings.seed)
+    rates = peak_rates(config, student, error)
+    trainer = Trainer(objective, plan, sampler, held_out, rates, config.weight_decay)
     return trainer.run(seconds_allowed(config, job), checkpoint, job.track)
 
 
 def _digest(
     student: Student, batches: DistillationBatches, config: TrainingConfig, job: Job
 ) -> str:
-    """Tells one run from another. Its time may change, and the teacher is known by its answers."""
+    """A hash that identifies a run. It leaves out the time, and takes the teacher's outputs."""
     options = config.model_dump_json(exclude={"time", "checkpoint"})
     digest = hashlib.sha256(f"{options} {job.settings.seed} {job.task.scale.name}".encode())
     digest.update(f"{rank_count()} {job.settings.device}".encode())

@@ -19,8 +19,8 @@ from onnxshrink.utils.torchrun import rank, rank_count
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=6)  # Ranks meet again only after the passes between two trainings.
-_BACKENDS: Any = torch.backends  # Its settings of precision have no type annotations.
+_PATIENCE = timedelta(hours=6)  # Other passes may run this long between two trainings.
+_BACKENDS: Any = torch.backends  # torch's settings of precision have no type annotations.
 
 
 def find_device(name: str) -> torch.device:
@@ -50,7 +50,7 @@ def half_type(device: torch.device) -> torch.dtype | None:
 
 
 def join(device: torch.device) -> None:
-    """Meet the other processes, if there are any."""
+    """Join torchrun's process group, if there are other processes."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if rank_count() > 1 and not dist.is_initialized():

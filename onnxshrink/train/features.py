@@ -1,4 +1,4 @@
-"""Inner values at which the student can be held to the teacher. They also end its blocks."""
+"""Choosing the inner values for feature distillation. They also end the blocks trained alone."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ _UNRELATED = 0.8  # A relative squared error from which on two values share only
 _RESCALED = 0.5  # If a gain per channel leaves less of the error, a pass has changed the units.
 
 
-def shared_waists(student: Student, teacher: ir.Model) -> list[list[str]]:
+def shared_bottlenecks(student: Student, teacher: ir.Model) -> list[list[str]]:
     """The values through which all of the student's signal passes, and that the teacher names too.
 
     They come in runs, with no layer inside a run and at least one between two.
     """
     known = {name_of(value) for node in teacher.graph for value in node.outputs}
-    runs = ([name_of(v) for v in run if name_of(v) in known] for run in _waists(student))
+    runs = ([name_of(v) for v in run if name_of(v) in known] for run in _bottlenecks(student))
     return [run for run in runs if run]
 
 
-def _waists(student: Student) -> Iterator[list[ir.Value]]:
+def _bottlenecks(student: Student) -> Iterator[list[ir.Value]]:
     graph, layers = student.graph.model.graph, {layer.node for layer in student.layers}
     varying = dependents(graph, (value for value in graph.inputs if not value.is_initializer()))
     signal = dependents(graph, (v for node in layers for v in node.outputs if v in varying))

@@ -1,4 +1,4 @@
-"""Grids in torch: forward they round, backward they pass the gradient straight through.
+"""Fake quantization of weights for QAT: round forward, and pass the gradient straight through.
 
 This is the only training code that knows what kinds of grid there are.
 """
@@ -20,7 +20,7 @@ from onnxshrink.train.tensors import to_array, to_tensor
 from onnxshrink.utils.arrays import Array
 
 _BIAS_BITS = 31  # A bias may take half of int32's range. The rest is for the sum of products.
-#: A sign's hidden weight ``x`` learns only while ``|x| < 1``. This is that 1, in scales.
+#: The latent weight behind a sign gets a gradient only within this many scales of zero.
 SIGN_REACH = 2.0
 
 

@@ -18,7 +18,7 @@ from onnxshrink.evaluation.pairs import Pair
 from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.tensors import to_array
 
-#: Takes the student's value, the teacher's in the same shape, and their lesson.
+#: Takes the student's value, the teacher's in the same shape, and their batch.
 Loss: TypeAlias = Callable[[Tensor, Tensor, DistillationBatch], Tensor]
 
 _MASKED = 1e30
@@ -26,7 +26,7 @@ _LEAST_VARIANCE = 1e-20  # Below this, a value is constant.
 
 
 def _unmasked(actual: Tensor, expected: Tensor, batch: DistillationBatch) -> tuple[Tensor, Tensor]:
-    """Both without padding, and zero where the teacher has a mask's infinity."""
+    """Both values without padding, and zero where the teacher has a mask's infinity."""
     actual, expected = without_padding(actual, batch.mask), without_padding(expected, batch.mask)
     if expected.sum().abs() < _MASKED:
         return actual, expected
@@ -46,7 +46,7 @@ class SquaredError:
 
     @classmethod
     def fit(cls, metric: Error, batches: Sequence[DistillationBatch]) -> SquaredError:
-        """With the metric's own spreads, along the axis on which they differ most."""
+        """The loss with the metric's own variances, along the axis on which they differ most."""
         pairs, target = [], batches[0].targets[metric.output]
         for batch in batches:
             feed = {name: to_array(value) for name, value in batch.inputs.items()}
@@ -86,7 +86,7 @@ def cosine_error(
 
 
 def classes_last(scores: Tensor, axis: int | None) -> Tensor:
-    """Without an axis of classes, each entry is one score for two."""
+    """The scores with classes last. Without a class axis, each entry is one binary score."""
     return scores[..., None] if axis is None else scores.movedim(axis, -1)
 
 
@@ -103,7 +103,7 @@ class SoftLabels:
     temperature: float
     alpha: float
     probabilities: tuple[bool, bool]  #: Whether the student gives them, and the teacher.
-    axis: int | None = -1  #: Of the classes.
+    axis: int | None = -1  #: The axis of the classes.
 
     def __call__(self, actual: Tensor, expected: Tensor, batch: DistillationBatch) -> Tensor:
         scores = (classes_last(each, self.axis) for each in (actual, expected))

@@ -102,7 +102,7 @@ class GraphModule(nn.Module):
         return self._program.model
 
     def weight_of(self, constant: ir.Value) -> Weight | None:
-        """What stands for a constant of `model`, if that is trained."""
+        """The `Weight` that stands for a constant of `model`, or None if that is not trained."""
         return self._by_origin.get(id(constant))
 
     def can_learn(self) -> bool:

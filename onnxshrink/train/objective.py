@@ -1,4 +1,4 @@
-"""The whole loss of a lesson: the outputs and, if any were chosen, the inner features."""
+"""The whole loss of a batch: the outputs and, if any were chosen, the inner features."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Objective(nn.Module):
     """The losses follow the metrics. The ``examples`` set the scale of each.
 
     Attributes:
-        damage: About the relative error of the student's outputs before training.
+        error: About the relative error of the student's outputs before training.
     """
 
     def __init__(
@@ -71,22 +71,22 @@ class Objective(nn.Module):
             return float(sum(map(_total, itertools.repeat(terms), found, examples))) / len(found)
 
         self.error: float = (at_first(errors) / max(len(errors), 1)) ** 0.5
-        # So the weight says how the two parts compare when training starts.
+        # When training starts, the features' loss is ``plan.features`` times the outputs'.
         self._weight = plan.features * at_first(self._outer) / max(at_first(self._inner), 1e-12)
 
     def forward(self, batch: DistillationBatch, blockwise: bool) -> Tensor:
-        """With ``blockwise`` no gradient crosses a feature, so each block learns on its own."""
+        """The loss. With ``blockwise`` no gradient crosses a feature, so blocks learn alone."""
         values = self._values(batch, self._cuts, blockwise)
         loss = _total(self._outer, values, batch)
         loss = loss + self._weight * _total(self._inner, values, batch)
         if rank_count() > 1 or not loss.requires_grad:
-            # A lesson may miss weights, as in an If. The processes wait for a gradient for each.
+            # A batch may skip weights, as in an If, but all processes wait for every gradient.
             loss = loss + 0 * sum(parameter.sum() for parameter in self.parameters())
         return loss
 
     @torch.no_grad()
     def output_loss(self, batches: Iterable[DistillationBatch]) -> float:
-        """The loss of the outputs alone, summed over the lessons."""
+        """The loss of the outputs alone, summed over the batches."""
         return sum(float(_total(self._outer, self._values(x, [], False), x)) for x in batches)
 
     def _values(
@@ -103,12 +103,12 @@ class Objective(nn.Module):
 
 
 def _are_probabilities(values: Sequence[Tensor], metric: ClassScores) -> bool:
-    """A student may give logits where its teacher gives probabilities."""
+    """Whether these scores are probabilities. The student's may be logits, unlike its teacher's."""
     return all(are_probabilities(to_array(classes_last(each, metric.axis))) for each in values)
 
 
 def _total(terms: _Terms, values: dict[str, Tensor], batch: DistillationBatch) -> Tensor:
-    """An output whose length depends on the data, such as kept boxes, counts where it agrees."""
+    """The sum of the losses, less those of values whose shape differs from the teacher's."""
     losses = (
         loss(values[name].float(), batch.targets[name], batch)
         for name, loss in terms

@@ -1,4 +1,4 @@
-"""How long and how fast to train, where the recipe leaves that open.
+"""How long and how fast to train, where the ``TrainingConfig`` leaves that open.
 
 Work is counted in multiplies, not seconds, so that the same seed gives the same file.
 """
@@ -19,7 +19,7 @@ from onnxshrink.train.module import Scale
 from onnxshrink.train.student import Student
 from onnxshrink.utils.torchrun import rank_count
 
-_WORK = {"cpu": 3e12, "cuda": 3e14}  # Of the original's forward passes, over all of training.
+_WORK = {"cpu": 3e12, "cuda": 3e14}  # The original's multiplies over all of training.
 _MOST_EPOCHS, _MOST_STEPS = 150, 10_000
 _MOST_EPOCHS_ON_FEW = 4  # Past this, few samples that cannot be augmented are learnt by heart.
 _BATCH_WORK, _BATCH_LEAST, _BATCH_MOST, _LEAST_BATCHES = 8e9, 8, 128, 16
@@ -31,10 +31,10 @@ _TEMPERATURE, _TEMPERATURE_FOR_FEW = 2.0, 8.0
 _RATE, _DEPTH_POWER = 0.56, 2
 _LEAST_STEP, _MOST_STEP = 0.0003, 0.03
 _LARGE_ERROR = 0.3  # A student that is closer to the teacher takes smaller steps.
-#: The relative step of a model with layer norms is at least this times its squared damage.
+#: The relative step of a model with layer norms is at least this times its squared error.
 _NORMED_RATE, _MOST_NORMED_STEP = 0.06, 0.008
 _SMALLEST_BIAS = 0.02
-#: Of the time that is left, training takes this share; and at least this one of the whole limit.
+#: Training takes this share of the time that is left, and at least these seconds.
 _TIME_SHARE, _LEAST_SECONDS = 0.8, 1e-3
 
 
@@ -43,7 +43,7 @@ class Plan:
     epochs: float
     steps: int
     batch: int  #: Samples per step and process.
-    parts: int  #: Lessons per step and process: several where samples cannot be stacked.
+    parts: int  #: Batches per step and process: several where samples cannot be stacked.
     features: float
     blocks: float
     temperature: float
@@ -61,11 +61,11 @@ def make_plan(
     batch = min(config.batch or usual, count)
     per_epoch = math.ceil(count / batch) / rank_count()
     few = are_few(samples, sum(p.numel() for p in student.parameters()))
-    varied = config.augment and augmentable(samples.first.feed)
+    augments = config.augment and augmentable(samples.first.feed)
     epochs = config.epochs
     if epochs is None:
         affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
-        most = _MOST_EPOCHS if varied or not few else _MOST_EPOCHS_ON_FEW
+        most = _MOST_EPOCHS if augments or not few else _MOST_EPOCHS_ON_FEW
         epochs = max(effort * min(affordable, most, _MOST_STEPS / per_epoch), 1)
     features, blocks = _FEATURES if few or config.blocks else 0.0, _BLOCKS if few else 0.0
     return Plan(

@@ -35,7 +35,7 @@ class Student(nn.Module):
         _release_scales(model)
         editor, biased = Editor(model), [x for x in self.layers if fake_quant.has_integer_bias(x)]
         for layer in biased:
-            layer.set_bias(editor, layer.bias())  # Its own copy, as its grid is its own.
+            layer.set_bias(editor, layer.bias())  # A shared bias is copied: its step is per layer.
             TRAINABLE.set(required(layer.node, 2), True)
             TRAINABLE.set(layer.weight, True)
         self.graph = GraphModule(model)
@@ -50,7 +50,7 @@ class Student(nn.Module):
                 transforms.append(self._roundings.setdefault(value, Rounding(gridded)))
             if transforms:
                 weight.transform = nn.Sequential(*transforms)
-            if weight.parameter.element_size() < 4:  # Small updates would vanish in it.
+            if weight.parameter.element_size() < 4:  # Small updates would vanish in half precision.
                 weight.parameter = nn.Parameter(weight.parameter.data.float())
         for layer in biased:
             self._round_bias(layer)
@@ -61,7 +61,7 @@ class Student(nn.Module):
 
     @property
     def normalised(self) -> bool:
-        """Whether it has layer norms, as operators or written out."""
+        """Whether the model has layer norms, as operators or written out."""
         return any(
             "LayerNorm" in node.op_type
             or is_op(node, "RMSNormalization")

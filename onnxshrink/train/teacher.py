@@ -1,4 +1,4 @@
-"""The model that is imitated."""
+"""The teacher of distillation: the model whose values the student learns to give."""
 
 from __future__ import annotations
 
@@ -50,5 +50,5 @@ def _runner(model: ir.Model, device: torch.device) -> GraphModule | Session:
     if device.type != "cpu":
         with suppress(ModelError):
             return GraphModule(model).to(device)
-    # One thread if torch has one. Else all, in the mode in which they rest while torch works.
+    # Use one thread if torch does. Else 0 takes all cores, and keeps idle threads from spinning.
     return Session(model, threads=int(torch.get_num_threads() == 1))

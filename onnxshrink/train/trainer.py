@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onnxshrink.train import distributed
-from onnxshrink.train.batches import Course, DistillationBatches
+from onnxshrink.train.batches import BatchSampler, DistillationBatches
 from onnxshrink.train.checkpoint import TASK_VERSION, Checkpoint
 from onnxshrink.train.objective import Objective
 from onnxshrink.train.plan import Plan
@@ -19,16 +19,16 @@ from onnxshrink.utils.interrupts import deferred_interrupts
 from onnxshrink.utils.progress import Track
 from onnxshrink.utils.torchrun import rank, rank_count
 
-_TICKS = 100
+_TICKS = 100  # Progress is counted in this many equal parts of a run.
 #: The ticks after which the held-out loss is taken. It falls most at the end.
 _CHECKS = (15, 40, 65, 85, 100)
-_WARM_UP, _MOST_WARM_UP = 0.1, 30  # A share of the steps, and steps.
+_WARM_UP, _MOST_WARM_UP = 0.1, 30  # Warm-up takes this share of the steps, and at most this many.
 #: The clock has no say in this first share of the time, so that a slow start changes nothing.
 _GRACE = 0.3
-_DIVERGED = 3.0  # Times the held-out loss at the start.
+_DIVERGED = 3.0  # A held-out loss of this many times the first one has diverged.
 BACK_OFF, MOST_BACK_OFFS = 0.2, 4
 _SAVE_SECONDS = 300
-_ALIKE = 1.2  # Times the loss at the start. The weights of another run do far worse.
+_ALIKE = 1.2  # Saved weights with over this many times the first loss are from another run.
 _ROUGH = 0.03  # A student this far off does not notice the noise of bfloat16.
 
 
@@ -36,7 +36,7 @@ _ROUGH = 0.03  # A student this far off does not notice the noise of bfloat16.
 class History:
     """Where a run stands."""
 
-    first_loss: float  #: On the held-out samples, as is the best.
+    first_loss: float  #: This loss and the best one are on the validation samples.
     best_loss: float
     best_step: int = 0
     step: int = 0
@@ -45,24 +45,24 @@ class History:
     hurried: bool = False  #: Whether the clock has driven the schedule.
     adopted: bool = False  #: Whether it goes on from a checkpoint with another digest.
     back_offs: int = 0
-    last_back_off: int = 0  #: Its step.
+    last_back_off: int = 0  #: The step at which the rate was last cut.
     curve: list[tuple[int, float]] = field(default_factory=list)  #: Steps, and held-out loss.
 
 
 class Trainer:
-    """Under torchrun, every decision rests on numbers that all processes share."""
+    """Runs the steps. Under torchrun, every decision rests on numbers that all processes share."""
 
     def __init__(
         self,
         objective: Objective,
         plan: Plan,
-        course: Course,
+        sampler: BatchSampler,
         held_out: DistillationBatches,
         rates: dict[nn.Parameter, float],
         weight_decay: float,
     ) -> None:
         self._objective, self._plan = objective, plan
-        self._course, self._held_out = course, held_out
+        self._sampler, self._held_out = sampler, held_out
         self._parallel = distributed.parallel(objective)
         self._parameters, self._rates = list(rates), list(rates.values())
         groups = [
@@ -108,7 +108,7 @@ class Trainer:
         return history
 
     def _progress(self) -> float:
-        """From 0 to 1: by the steps or, if they would overrun the time, by the clock."""
+        """The share that is done: by the steps or, if they would overrun, by the clock."""
         history = self._history
         by_steps = history.step / self._plan.steps
         by_clock = (history.clock - _GRACE) / (1 - _GRACE)
@@ -124,7 +124,7 @@ class Trainer:
             group["lr"] = factor * rate
         first = (history.step * rank_count() + rank()) * plan.parts
         for number in range(first, first + plan.parts):
-            batch = self._course[number]
+            batch = self._sampler[number]
             with distributed.rough_products(self._rough):
                 with torch.autocast(self._device, self._half, enabled=self._half is not None):
                     loss = self._parallel(batch, progress < plan.blocks) / plan.parts

@@ -48,7 +48,7 @@ _LAYERS = _NORMS | {
 }
 _SCALES = {"QuantizeLinear": (1,), "DequantizeLinear": (1,)}
 _FIXED = _SCALES | {"BatchNormalization": (3, 4), "GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
-# Their result is their first input in another form.
+# The result of these operators is their first input in another form.
 _CARRIERS = {
     *("Cast", "CastLike", "DequantizeLinear", "DFT", "Expand", "Flatten", "Gather", "Identity"),
     *("Neg", "Pad", "QuantizeLinear", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),

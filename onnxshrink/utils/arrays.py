@@ -12,6 +12,6 @@ ArrayOrTensor = TypeVar("ArrayOrTensor", bound=Any)
 Feed: TypeAlias = dict[str, Array]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
-# JSON has only null for what is not finite.
+# JSON writes null for a number that is not finite. These types read null back as such a number.
 Drop = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
 Measure = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]

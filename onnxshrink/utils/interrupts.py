@@ -1,4 +1,4 @@
-"""Ctrl-C at a moment when stopping would throw work away."""
+"""Delaying or ignoring Ctrl-C at moments when stopping would throw work away."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def deferred_interrupts(enabled: bool) -> Iterator[list[int]]:
 
 @contextmanager
 def first_interrupt_ignored() -> Iterator[None]:
-    """For one who asks a search to stop when it already has."""
+    """Ignore one Ctrl-C, which may be meant for a search that has just ended by itself."""
     if not _may_handle(signal.SIGINT):
         yield
         return

@@ -1,4 +1,4 @@
-"""How long work tells its caller where it stands, and learns that its time is up."""
+"""Progress reporting for long loops, and the deadlines that are checked in them."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ def silent(items: Sequence[T], label: str, /) -> Iterable[T]:
 
 
 def labelled(track: Track) -> Track:
-    """Keeps from the user's track the loops that have no label, which are too short to show."""
+    """A track that hides from ``track`` the loops without a label, which are too short to show."""
     return lambda items, label: track(items, label) if label else items
 
 
 def is_past(deadline: float) -> bool:
-    """On the clock of ``time.monotonic``. Processes that train together get one answer."""
+    """Whether ``time.monotonic`` is past the deadline. All training processes get one answer."""
     return agreed(lambda: time.monotonic() > deadline)
 
 
 def until(track: Track, deadline: Callable[[], float]) -> Track:
-    """Every long loop goes through a track, so this one ends any work in time."""
+    """A track that raises ``OutOfTime`` at the deadline, and so ends any long loop in time."""
 
     def timed(items: Sequence[T], label: str, /) -> Iterator[T]:
         for item in track(items, label):

@@ -21,5 +21,5 @@ def rank() -> int:
 
 def agreed(find: Callable[[], T]) -> T:
     """What ``find`` gives on rank 0, for all ranks that train together, so that they act alike."""
-    team = sys.modules.get("onnxshrink.train.distributed")  # Loaded only by a run that trains.
-    return find() if team is None else team.from_lead(find)
+    distributed = sys.modules.get("onnxshrink.train.distributed")  # Only training loads it.
+    return find() if distributed is None else distributed.from_lead(find)

@@ -27,8 +27,8 @@ from onnxshrink.utils.torchrun import agreed
 from .. import gridding
 from . import activations
 
-_SMALL_END = 0.02  # Of all weights.
-_HEADROOM = 1.5  # On the range of a binary Conv's output, which training will move.
+_SMALL_END = 0.02  # A first or last layer with less than this share of all weights keeps 8 bits.
+_HEADROOM = 1.5  # A binary Conv's output range is widened by this, as training will move it.
 
 
 class Binarize(Pass):
@@ -140,7 +140,7 @@ class Binarize(Pass):
         can_xor: bool,
         notes: list[str],
     ) -> dict[str, Kernel]:
-        """Only products have the XOR form."""
+        """Set and return the kernel of each binary layer. Only dense layers have the XOR form."""
         job, dense = context.job, [layer for layer in binary if layer.kind is Kind.DENSE]
 
         def lowered(kernel: Kernel) -> ir.Model:

@@ -24,14 +24,14 @@ _SECONDS = 0.06
 
 
 class Autotuner:
-    """Layers of the same shapes are timed once."""
+    """Times the forms of layers, once for all layers of the same shapes."""
 
     def __init__(self, model: ir.Model, shapes: Shapes, threads: int) -> None:
         self._model, self._shapes, self._threads = model, shapes, threads
         self._winners: dict[Hashable, Form] = {}
 
     def fastest(self, layer: Layer, block: int) -> Form:
-        """At the size that the layer's input has in the sample; a subgraph hides that."""
+        """The fastest form at the input's observed shape or, in a subgraph, at a guessed one."""
         width = layer.layout.fan_in
         seen = [self._shapes.get(name_of(v)) for v in (layer.input, layer.node.outputs[0])]
         hidden = [1] * (2 if layer.input.shape is None else len(layer.input.shape))

@@ -16,8 +16,8 @@ from ..gridding import TOO_SMALL
 from .weight import CirculantWeight
 
 DEFAULT_BLOCK = 16
-_OVERHEAD_BYTES = 3000  # The nodes that stand in for a layer.
-_SMALL_HEAD = 0.1  # As a share of all weights that could be circulant.
+_OVERHEAD_BYTES = 3000  # The nodes that replace a layer add about this much to the file.
+_SMALL_HEAD = 0.1  # A last layer is small below this share of all weights that could be circulant.
 
 
 @dataclass(frozen=True)

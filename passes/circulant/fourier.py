@@ -23,7 +23,7 @@ def length(block: int) -> int:
 
 
 def _dft(emit: Emitter, *inputs: Any, **attributes: int) -> ir.Value:
-    """Along axis 2 of four, which from opset 20 on is the default."""
+    """A DFT along axis 2 of four, which from opset 20 on is the default axis."""
     axis = {"axis": 2} if opset(emit.editor.model) < 20 else {}
     return emit("DFT", *inputs, **attributes, **axis)
 

@@ -33,7 +33,7 @@ class Rewriter:
     def rewrite(
         self, target: CirculantWeight, found: BlockCirculant, forms: Mapping[str, Form]
     ) -> None:
-        """``forms`` has one for each reader. Nodes that nothing reads any more are left behind."""
+        """Replace the weight by vectors, with each reader in its form. Dead nodes are left."""
         editor, weight = self.editor, target.layer.weight
         assert weight.graph is not None
         stored = ir.DataType.from_numpy(content(weight).dtype)
@@ -116,7 +116,7 @@ def _expand(
     gains: ir.Value | None,
     name: str,
 ) -> ir.Value:
-    """The weight as its readers have always had it."""
+    """Emit the nodes that expand the vectors to the full weight, in its stored layout."""
     (groups, p, q, _), (rows, columns) = found.vectors.shape, found.corner
     blocks = emit("Gather", vectors, emit.differences(rows, columns), name=name)
     whole = emit.reshape(emit("Transpose", blocks, perm=(3, 1, 2, 0)), groups, q * columns, -1)

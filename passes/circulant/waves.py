@@ -56,7 +56,7 @@ def _wave_count(size: int) -> int:
 
 
 def best_split(p: int, q: int, block: int) -> Split:
-    """The least work for ``p x q`` blocks."""
+    """The split that takes the least work for ``p x q`` blocks."""
 
     def work(split: Split) -> float:
         inputs, outputs = p * split.stride, q * split.stride

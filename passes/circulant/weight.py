@@ -98,7 +98,7 @@ class CirculantWeight:
     def fit(
         self, editor: Editor, block: int, calibrator: LayerwiseCalibrator | None
     ) -> BlockCirculant:
-        """With data, the least error in the layer's output. Its bias then takes up the mean."""
+        """The nearest circulant. With data it is nearest in output, and the bias is corrected."""
         layer = affine(self.layer)
         fits = can_fit(layer, editor.model) and block <= MAX_FAN_IN
         moments = calibrator.moments(layer) if calibrator is not None and fits else None

@@ -25,7 +25,7 @@ class Sharing:
     error: float  #: Relative RMS error of the fit.
 
     def matrix(self) -> Array:
-        """What it stands for, as ``(directions, inputs, gates x units)``."""
+        """The full weight, as ``(directions, inputs, gates x units)``."""
         product: Array = (self.coefficients @ self.shared).transpose(0, 3, 2, 1)
         return product.reshape(*product.shape[:2], -1)
 
@@ -33,7 +33,7 @@ class Sharing:
 def nearest(
     weight: Array, slopes: Array, matrices: int, per_unit: bool, covariance: Array | None
 ) -> Sharing:
-    """``weight`` is ``(directions, inputs, gates x units)``; no covariance is the identity."""
+    """The best sharing of a ``(directions, inputs, gates x units)`` weight. None means H = I."""
     gates, slopes = len(slopes), slopes[:, None]
 
     def by_unit(matrix: Array) -> Array:

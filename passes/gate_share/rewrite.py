@@ -29,7 +29,7 @@ def can_project(model: ir.Model, layer: Gates) -> bool:
 
 
 def projecting_pays(layer: Gates, matrices: int, shapes: Shapes) -> bool:
-    """The operator still multiplies by its now sparse matrix, so the input must be wide."""
+    """Whether projecting is faster. The operator keeps a product, so the input must be wide."""
     projected = layer.directions * matrices * layer.units
     outputs = layer.directions * layer.layout.channels
     uses = cost.float_uses(layer, shapes)

@@ -34,7 +34,7 @@ PRESETS = {
     "alexnet": "0.3/0.6/0.8/1",
     "googlenet": "0.2/0.4/0.6/0.8/1",
 }
-_EFFORT = 0.5  # Of one finetune, for all steps together: least squares does much of the work.
+_EFFORT = 0.5  # All steps together train this share of a finetune: least squares does the rest.
 _BY_BITS = {
     5: PRESETS["resnet"],
     4: "0.3/0.5/0.8/0.9/0.95/1",

@@ -17,7 +17,7 @@ _PARTS = ("sign", "exponent")
 
 
 def check_export(path: Path) -> None:
-    """Only an earlier export may be replaced: samples come in the same kind of file."""
+    """Refuse to overwrite anything but an earlier export, since samples are .npz files too."""
     check_writable(path)
     if not path.exists():
         return

@@ -1,4 +1,4 @@
-"""Carrying out a plan on a copy of the surveyed model."""
+"""Applying a plan, one ``LayerQuantConfig`` per weight, to a copy of the analysed model."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Builder:
         outcome.plan = {name: str(config) for name, config in plan.items()}
         model, editor = outcome.model, Editor(outcome.model)
         layers = layers_by_name(model)
-        measured = {}  # For a tensor that is new here, the one whose range it has.
+        measured = {}  # For each widened input, the original tensor whose range it has.
         for candidate in analysis.candidates:
             self._describe(outcome, candidate, plan[name := candidate.lead.name])
             if plan[name].mode is Mode.STATIC and not candidate.gridded:
@@ -71,7 +71,7 @@ class Builder:
         return outcome
 
     def _whole_lstms(self, plan: Plan[LayerQuantConfig]) -> Plan[LayerQuantConfig]:
-        """The integer LSTM takes both weights of a node, or neither."""
+        """The plan without half-integer LSTMs: their kernel takes both weights, or neither."""
         halves = [
             c
             for c in self.analysis.candidates

@@ -1,4 +1,4 @@
-"""Which treatments each weight may get, and which of them is fastest."""
+"""Which quantization modes each weight may get, and which of them is fastest."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from ..gridding import ON_A_GRID, lead_of, unusable, worth_storing
 from .regions import Regions
 
 _MAX_FAN_IN = 2**30 // (255 * 127)  # Half of int32 for the sum, and half for the bias.
-_CHEAP_TAIL = 0.1  # As a share of the time of all convolutions.
+_CHEAP_TAIL = 0.1  # A last Conv is cheap below this share of the time of all convolutions.
 _SMALL_LSTM = 4 * 48**2  # With fewer recurrent weights, quantizing each step does not pay.
-_QUANTIZE_ELEMENT = 8  # A product's input needs no change of layout.
+_QUANTIZE_ELEMENT = 8  # The time to quantize one input of a product, which keeps its layout.
 _SLOWER = "an integer kernel would be slower"
 
 
@@ -181,7 +181,7 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
     for candidate in convs:
         layer = candidate.lead
         float_time = cost.float_time(layer, shapes)
-        # In float it would need conversions of its own, unless nothing comes before it.
+        # In float the layer would need conversions of its own, unless nothing comes before it.
         inputs, outputs = (cost.elements(value, shapes) for value in (layer.input, layer.output))
         edges = inputs + outputs if layer.input.producer() else -inputs
         if cost.integer_time(layer, shapes) > float_time + cost.CONVERSION * edges:

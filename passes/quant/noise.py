@@ -40,7 +40,7 @@ class NoiseModel:
         return typical.reshape(-1)
 
     def from_activations(self, noise: float, scales: Array | float = 1.0) -> float:
-        """``noise`` is the mean squared error of each element of the input."""
+        """The output's error if each element of the input has the mean squared error ``noise``."""
         return noise * float((self._energy.reshape(-1) * np.square(scales)).sum()) / self._signal
 
     def from_weights(self, scales: Array | float = 1.0) -> float:

@@ -1,4 +1,4 @@
-"""Putting one weight on its grid."""
+"""Quantizing one weight: fitting its grid, rounding with GPTQ, and correcting the bias."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from .prior import assumed_moment
 
 _BIAS_LIMIT = 2**29  # An int32 bias stays under this, which leaves room to correct it.
 _LOOKUP_SHARE = 0.3
-_GLANCE = 64  # Channels that show how much noise a layer passes on.
-_REFIT_COPIES = 10  # Of the weight: about what its moments, their rows and the refit take.
+_SAMPLED = 64  # Channels that show how much noise a layer passes on.
+_REFIT_COPIES = 10  # A refit with its moments takes the memory of this many copies of a weight.
 
 
 def store_as_half(editor: Editor, layer: Layer) -> None:
-    """onnxruntime casts the weight back once, at load."""
+    """Store the layer's weight as float16, which onnxruntime casts back once, at load."""
     weight = layer.weight
     assert weight.graph is not None and weight.const_value is not None
     tensor = slices.map_channels(weight, layer.layout, lambda matrix, _: matrix, np.float16)
@@ -113,7 +113,7 @@ def _format(candidate: Candidate, config: LayerQuantConfig, options: QuantOption
 def _input_moment(
     calibrator: LayerwiseCalibrator | None, candidate: Candidate, model: ir.Model, outsized: bool
 ) -> Array | None:
-    """For a product whose weight is too large to refit, or a table too: its inputs, with a ridge.
+    """``XᵀX`` plus a ridge, for a product whose weight is too large to refit or also a table.
 
     The ridge also stands for the lookups.
     """
@@ -130,7 +130,7 @@ def _input_moment(
 
 
 def _passed_on(matrix: Array, rounded: Array, grid: QuantParams, covariance: Array) -> float:
-    some = np.s_[:, :, :: -(-matrix.shape[2] // _GLANCE)]
+    some = np.s_[:, :, :: -(-matrix.shape[2] // _SAMPLED)]
     weight, error = matrix[some].astype(float), (rounded - matrix)[some].astype(float)
     noise = np.square(grid.scale[some], dtype=float).mean() / 12
     sizes = [float(np.vdot(covariance @ a.astype(np.float32), a)) for a in (error, weight)]

@@ -116,7 +116,7 @@ def test_a_bad_tokenizer_or_a_missing_extra_is_named(tokenizer, monkeypatch):
         Text(LINES, tokenizer)
 
 
-def test_the_command_line_judges_a_decoder_on_its_real_tokens(tokenizer, tmp_path):
+def test_the_command_line_measures_a_decoder_on_its_real_tokens(tokenizer, tmp_path):
     b = Builder(0)
     table, head = b.noise(len(WORDS), 64, scale=1), b.noise(64, len(WORDS))
     ids = b.feed("input_ids", np.zeros((1, 1), np.int64), ("N", "T"))

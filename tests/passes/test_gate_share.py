@@ -51,7 +51,7 @@ def test_richer_sharing(matrices, per_unit, form):
 
 @pytest.mark.parametrize("project", [False, True])
 def test_batch_first_layers_keep_their_meaning(project):
-    """onnxruntime does not load them, so ONNX's own evaluator judges."""
+    """onnxruntime does not load them, so ONNX's own evaluator runs them."""
     proto, feed = recurrent(make_w=shared_weight, layout=1, outputs=(0,))
     model = ir.from_proto(proto)
     layer = gates_of(find_layers(model)[0])

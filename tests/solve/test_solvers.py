@@ -103,19 +103,19 @@ def test_grids_on_worked_examples():
     assert (shifted.zero.item(), shifted.scale.item()) == (55, pytest.approx(0.01))
 
 
-def sketch_of(values):
+def stats_of(values):
     rows = values.astype(np.float32).reshape(-1, 1)
     return ActivationStats(rows, rows.min(keepdims=True), rows.max(keepdims=True), len(rows))
 
 
 def test_minmax_ranges_on_worked_examples():
-    values = sketch_of(np.linspace(-0.55, 2, 1000))
+    values = stats_of(np.linspace(-0.55, 2, 1000))
     grid = fit_range(values, "minmax", symmetric=False)
     assert (grid.scale, grid.zero) == (pytest.approx(0.01), 55)
     assert grid.noise == pytest.approx(0.01**2 / 12, rel=0.01)
     grid = fit_range(values, "minmax", symmetric=True)
     assert (grid.scale, grid.zero) == (pytest.approx(2 / 127), 128)
-    grid = fit_range(sketch_of(np.linspace(1, 2.55, 1000)), "minmax", symmetric=True)
+    grid = fit_range(stats_of(np.linspace(1, 2.55, 1000)), "minmax", symmetric=True)
     assert (grid.scale, grid.zero) == (pytest.approx(0.01), 0)
 
 
@@ -126,12 +126,12 @@ def test_the_default_range_counts_clipping_sixteenfold():
         return 16 * np.square((values - top).clip(0)).mean() + (top / 255) ** 2 / 12
 
     best = min(np.linspace(6, values.max(), 60), key=harm)
-    assert 255 * fit_range(sketch_of(values), "mse", False).scale == pytest.approx(best, rel=0.04)
+    assert 255 * fit_range(stats_of(values), "mse", False).scale == pytest.approx(best, rel=0.04)
 
 
 @pytest.mark.parametrize("method", ["mse", "percentile", "entropy"])
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_other_ranges_cut_a_long_tail_but_keep_the_bulk(method, symmetric):
     values = np.random.default_rng(0).laplace(size=2_000_000)
-    grid = fit_range(sketch_of(values), method, symmetric)
+    grid = fit_range(stats_of(values), method, symmetric)
     assert 6 < grid.scale * (255 - grid.zero) < 0.95 * values.max()

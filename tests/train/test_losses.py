@@ -14,7 +14,7 @@ from onnxshrink.graph.edit import assign, content
 from onnxshrink.train import teacher
 from onnxshrink.train.augment import augmentable, augmented
 from onnxshrink.train.batches import DistillationBatch
-from onnxshrink.train.features import choose_features, shared_waists
+from onnxshrink.train.features import choose_features, shared_bottlenecks
 from onnxshrink.train.losses import SoftLabels, SquaredError, cosine_error
 from onnxshrink.train.student import Student
 from tests.kinds import KINDS
@@ -32,37 +32,37 @@ def test_soft_labels_follow_the_formula_for_logits_and_probabilities():
     new, old, labels = noise(5, 7), noise(5, 7, seed=1), np.array([0, 6, -100, 2, 2])
     soft = functional.kl_div((new / 3).log_softmax(1), (old / 3).softmax(1), reduction="batchmean")
     wanted = 0.75 * 9 * soft + 0.25 * functional.cross_entropy(new, torch.from_numpy(labels))
-    lesson = DistillationBatch({}, {}, labels, None)
-    assert torch.isclose(SoftLabels(3, 0.25, LOGITS)(new, old, lesson), wanted)
-    assert torch.isclose(SoftLabels(3, 0.25, (False, True))(new, old.softmax(1), lesson), wanted)
+    batch = DistillationBatch({}, {}, labels, None)
+    assert torch.isclose(SoftLabels(3, 0.25, LOGITS)(new, old, batch), wanted)
+    assert torch.isclose(SoftLabels(3, 0.25, (False, True))(new, old.softmax(1), batch), wanted)
 
 
 @pytest.mark.parametrize("loss", [SoftLabels(2, 0.5, LOGITS), SquaredError(noise()), cosine_error])
 def test_padded_positions_never_count(loss):
     mask = np.arange(6) < np.array([[2], [6], [4]])
-    new, lesson = (
+    new, batch = (
         noise(3, 6, 5).requires_grad_(),
         DistillationBatch({}, {}, np.ones((3, 6), int), mask),
     )
-    loss(new, noise(3, 6, 5, seed=1), lesson).backward()
+    loss(new, noise(3, 6, 5, seed=1), batch).backward()
     assert np.array_equal(new.grad.any(dim=2), mask)
 
 
 def test_large_columns_do_not_drown_small_ones():
     sizes = torch.tensor([500.0, 500, 0.1, 0.1])
     old = noise(200, 4) * sizes
-    lesson = DistillationBatch({"x": old}, {"y": old}, None, None)
-    loss = SquaredError.fit(Error("y"), [lesson])
-    box, score = (loss(old + sizes * (torch.arange(4) == i), old, lesson) for i in (0, 3))
+    batch = DistillationBatch({"x": old}, {"y": old}, None, None)
+    loss = SquaredError.fit(Error("y"), [batch])
+    box, score = (loss(old + sizes * (torch.arange(4) == i), old, batch) for i in (0, 3))
     assert 0.5 < box / score < 2
 
 
 def features(student, original, feed):
     student = Student(student, ())
-    runs = shared_waists(student, original)
+    runs = shared_bottlenecks(student, original)
     targets = teacher.Teacher(original, [name for run in runs for name in run], CPU)(feed)
-    lesson = DistillationBatch(teacher.as_tensors(feed, CPU), targets, None, None)
-    return choose_features(student, runs, lesson)
+    batch = DistillationBatch(teacher.as_tensors(feed, CPU), targets, None, None)
+    return choose_features(student, runs, batch)
 
 
 def test_blocks_end_where_the_skip_connections_do():

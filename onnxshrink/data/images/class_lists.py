@@ -33,7 +33,7 @@ class Reading(NamedTuple):
 
 
 def readings_of(stated: ClassList) -> list[Reading]:
-    """The plainest reading comes first."""
+    """All the ways to read a class list, the plainest first."""
     if not isinstance(stated, str | os.PathLike):
         return [_structured(stated)]
     if (path := Path(stated)).suffix.lower() == ".json":

@@ -23,9 +23,9 @@ NO_FOLDER = -1
 
 @dataclass(frozen=True, eq=False)
 class Classes:
-    names: list[str]  #: Of the subfolders, sorted.
+    names: list[str]  #: The names of the subfolders, sorted.
     folders: Array  #: ``(records, batch)``: each image's place in ``names``, or ``NO_FOLDER``.
-    stated: Numberings | None  #: By the user's list.
+    stated: Numberings | None  #: The numberings that the user's class list allows, if given.
 
     def mappings(self, count: int) -> Numberings:
         """The classes that the subfolders may stand for, in a model that has ``count``."""
@@ -64,7 +64,7 @@ def classes_of(
 
 
 def _key(name: str) -> str:
-    """File systems differ in how they compose accents."""
+    """A name without case, punctuation, or the file system's way of composing accents."""
     return re.sub(r"[\W_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
@@ -91,7 +91,7 @@ def _numberings(names: list[str], readings: list[Reading]) -> Numberings:
 
 
 def _look_up(names: list[str], entries: list[tuple[str, int]]) -> list[set[int]]:
-    """By the name itself; else by its words; else by a part, as in ``n0144 tench, Tinca``."""
+    """Each name's indices: by exact match, by its words, or by a part of ``n0144 tench, Tinca``."""
     exact, alike, partly = (defaultdict[str, set[int]](set) for _ in range(3))
     for name, index in entries:
         exact[name.strip()].add(index)

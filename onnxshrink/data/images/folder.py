@@ -64,7 +64,7 @@ class Images:
         self._steps = Steps.checked({**geometry, **values, "layout": layout, "channels": channels})
         self._normalised = [name for name, value in values.items() if value is not None]
         self._usual_layout = None
-        #: What is read.
+        #: The files and folders that this source reads.
         self.files = [Path(p) for p in (folder, classes) if isinstance(p, str | os.PathLike)]
         if preprocessor is not None:
             config = file_or_member(preprocessor, *FILE_NAMES)
@@ -108,7 +108,7 @@ class Images:
         )
 
     def _caption(self, file: str, picture: bool) -> Caption:
-        """Reports are shared, so the name leaves out the folder."""
+        """An image's caption. Reports are shared, so its name leaves out the data folder."""
         name = Path(file).relative_to(self._folder).as_posix()
         return Caption(name, picture=thumbnail(file) if picture else "")
 

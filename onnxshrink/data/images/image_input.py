@@ -20,8 +20,8 @@ _DEPTHS = {"grey": 1, "rgb": 3, "bgr": 3, "rgba": 4}
 @dataclass(frozen=True)
 class ImageInput:
     spec: Input
-    mask: Input | None  #: Marks the real pixels, which are all.
-    steps: Steps  #: With nothing left open that the input settles.
+    mask: Input | None  #: The input that marks real pixels. It is fed with ones.
+    steps: Steps  #: The stated steps, completed by what the input's shape tells.
     batched: bool  #: Whether the input has an axis for samples.
 
     @property
@@ -63,7 +63,7 @@ class ImageInput:
 
 
 def image_input(inputs: list[Input], steps: Steps, usual_layout: str | None) -> ImageInput:
-    """``usual_layout`` serves where neither the steps nor the input tell."""
+    """How the model takes images. ``usual_layout`` holds if neither steps nor input give one."""
     others = [spec for spec in inputs if spec.name != _MASK]
     dims = others[0].dims or ("?",) * 4 if len(others) == 1 else ()
     if len(dims) not in (2, 3, 4) or others[0].dtype.kind not in "fiu":
@@ -72,7 +72,7 @@ def image_input(inputs: list[Input], steps: Steps, usual_layout: str | None) -> 
             "feeds in a function, given as --data FILE.py:FUNC."
         )
     spec, batched = others[0], True
-    if len(dims) == 2:  # Flattened.
+    if len(dims) == 2:  # The model takes each image flattened.
         square = isinstance(dims[1], int) and math.isqrt(dims[1]) ** 2 == dims[1]
         depth = _DEPTHS[steps.channels or ("grey" if square else "rgb")]
         dims, layout = ("?", depth, "?", "?"), "nchw"

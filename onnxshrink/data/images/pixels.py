@@ -20,7 +20,7 @@ from onnxshrink.utils.errors import DataError, InputError, UsageError
 
 # Pillow goes by content, and some of its other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-_THUMBNAIL = 72  # Pixels.
+_THUMBNAIL = 72  # The longer side of a thumbnail, in pixels.
 _MOST_PIXELS, _LONGEST_SIDE = 1 << 26, 1 << 13
 
 
@@ -165,7 +165,7 @@ def thumbnail(file: str) -> str:
 
 
 def _converted(image: Image.Image, mode: str, kind: str | None) -> Image.Image:
-    """Alpha is dropped, as the loaders that models are trained with drop it."""
+    """The image in 8 bits and this mode. Alpha is dropped, as the usual training loaders do."""
     # Pillow would clip 16 bits at 255. Those of a PGM file it hands out in 32.
     if image.mode.startswith("I;16") or (kind, image.mode) == ("PPM", "I"):
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))

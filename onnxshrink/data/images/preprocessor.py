@@ -144,7 +144,7 @@ def _sides(size: Any) -> Any:
 
 
 def _values(config: dict[str, Any]) -> dict[str, Any]:
-    """EfficientNet's offset and second division are folded into the mean and the deviation."""
+    """The steps on pixel values. EfficientNet's extra ones are folded into mean and std."""
     rescales = config.get("do_rescale", True)
     mean, std = 0, 1
     if config.get("do_normalize", "image_mean" in config):

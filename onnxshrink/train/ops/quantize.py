@@ -1,4 +1,4 @@
-"""Quantization, with straight-through gradients.
+"""The QDQ operators for QAT, with straight-through gradients.
 
 An integer tensor cannot carry a gradient, so codes that need one are whole numbers in a float
 tensor. Rounding passes the gradient on unchanged and saturation stops it. Differentiating
@@ -82,7 +82,7 @@ def dequantize_linear(
 
 @op("DynamicQuantizeLinear", outputs=3)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The range is an observation: no gradient flows through the scale or the zero point."""
+    """Quantize to the range of ``x``. No gradient flows through the scale or the zero point."""
     x = full_precision(x)
     low, high = x.detach().min().clamp(max=0), x.detach().max().clamp(min=0)
     scale = torch.where(high > low, (high - low) / 255, 1)
