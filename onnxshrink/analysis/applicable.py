@@ -20,7 +20,7 @@ def applicable(model: ir.Model, job: Job, notes: list[str]) -> dict[str, dict[st
     for name in parsing.pass_names():
         try:
             kind = parsing.pass_class(name)
-        except UsageError as error:  # It was not asked for.
+        except UsageError as error:  # A broken plugin must not stop inspect.
             notes.append(str(error))
             continue
         if reasons := kind.applies(cleaned, context):

@@ -89,7 +89,7 @@ def _disturbance(
 
     def disturb(y: Array) -> Array:
         channels_last = np.moveaxis(np.atleast_1d(y), axis, -1)
-        if channels_last.shape[-1] != len(order):  # It has no fixed channels.
+        if channels_last.shape[-1] != len(order):  # The output has no fixed channels.
             return np.asarray(y * (1 + _NOISE), y.dtype)
         changed = channels_last + gains * (channels_last - mean)[..., order]
         return np.asarray(np.moveaxis(changed, -1, axis), y.dtype, order="C").reshape(y.shape)

@@ -49,7 +49,7 @@ class Reader:
             ) from error
 
     def _find(self, location: str) -> Path:
-        """The data file, in the model's folder or, as in a Hugging Face cache, its link target's."""
+        """The data file. It may lie beside the model's link target, as in a Hugging Face cache."""
         folder = self._path.parent.resolve()
         file = (folder / location).resolve()
         named_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)

@@ -84,5 +84,5 @@ class NodeCosts:
 def _attribute_bytes(node: ir.Node) -> int:
     tensors = (a for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
     lists = (a.value for a in node.attributes.values() if a.type.name in ("FLOATS", "INTS"))
-    numbers = sum(map(len, lists)) if node.domain == "ai.onnx.ml" else 0  # As trees hold them.
+    numbers = sum(map(len, lists)) if node.domain == "ai.onnx.ml" else 0  # Trees store lists.
     return 4 * numbers + sum(attribute.as_tensor().nbytes for attribute in tensors)

@@ -1,1 +1,1 @@
-"""From grids on float weights to packed codes and the kernels that read them."""
+"""Lowering fake-quantized weights to packed codes and the kernels that read them."""

@@ -38,9 +38,7 @@ class Reach:
     layers: int
     bytes: int
     time_ms: float
-    refused: dict[
-        str, str
-    ]  #: For each other layer with float weights, why the pass cannot take it.
+    refused: dict[str, str]  #: Why the pass cannot take each other layer with float weights.
 
 
 @dataclass(frozen=True)

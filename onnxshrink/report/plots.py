@@ -79,9 +79,8 @@ def frontier(
                 axes.plot(*place, "o", color=_BLUE, ms=5)
             axes.annotate(str(number), place, (5, 5), textcoords="offset points", fontsize=8)
         for point, marker in zip(others, cycle("sD^vPX<>"), strict=False):
-            name = _label(point.label).replace(
-                "_", "\N{ZERO WIDTH SPACE}_", 1
-            )  # Legends skip "_x".
+            # matplotlib leaves a label out of the legend if it starts with an underscore.
+            name = _label(point.label).replace("_", "\N{ZERO WIDTH SPACE}_", 1)
             axes.plot(cost(point), point.drop, marker, color="#4a525c", ms=6, label=name)
         if limit is not None:
             axes.axhline(limit, color="#b42318", ls="--", lw=1, label=f"limit {limit:g}")

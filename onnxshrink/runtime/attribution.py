@@ -1,4 +1,4 @@
-"""From the time of the nodes that onnxruntime runs to the layers in the file.
+"""Attributing the time of the nodes that onnxruntime runs to the layers in the file.
 
 onnxruntime names a fused node, or its output, after one of the nodes in it. So a copy of the model
 is run in which each name is a number in marks. A fused node also holds the ancestors of that one

@@ -31,7 +31,7 @@ class NodeTime:
 
     name: str
     operator: str
-    seconds: float  #: Per run of the model. An If or a Loop does not count the nodes in it.
+    seconds: float  #: The time per run of the model. An If or a Loop leaves out the nodes in it.
     outputs: tuple[str, ...]
 
 

@@ -17,7 +17,7 @@ from onnxshrink.solve.moments import solve_positive
 from onnxshrink.utils.arrays import Array
 
 _ALL_BLOCKS_UP_TO = 64
-_RIDGE = 1e-6  # For entries of a vector that fall wholly into the padding.
+_RIDGE = 1e-6  # This keeps the system solvable where a vector's entries meet only padding.
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Trainer:
         if checkpoint is not None and (state := checkpoint.load(self._confirms)) is not None:
             first_loss = self._history.first_loss
             self._resume(state)
-            if checkpoint.version < TASK_VERSION:  # Its losses may be on another scale.
+            if checkpoint.version < TASK_VERSION:  # Older losses may be on another scale.
                 self._restore(self._best)
                 self._history.first_loss = first_loss
                 self._history.best_loss = self._held_out_loss()

@@ -111,7 +111,7 @@ class Binarize(Pass):
         for layer, ends in [(x, (name_of(x.input), name_of(x.output))) for x in binary]:
             activations.binarize_input(editor, layer, activation_stats[ends[0]])
             fake_quant.set_kernel(layer, Kernel.INTEGER)
-            if layer.kind is Kind.CONV:  # Its integer kernel must give codes.
+            if layer.kind is Kind.CONV:  # The integer Conv needs a quantized output.
                 found = fit_range(activation_stats[ends[1]], "minmax", symmetric=True)
                 output = layer.output
                 codes, restored = activations.on_grid(editor, output, _HEADROOM * found.scale, 128)

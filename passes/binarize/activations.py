@@ -38,7 +38,7 @@ def binarize_input(editor: Editor, layer: Layer, stats: ActivationStats) -> None
     swing = np.where(above.any(axis=0), high - low, 0)
     gain = 1 / np.maximum(2 * swing, max(0.1 * float(swing.mean()), 1e-12))
     if is_op(producer := x.producer(), "Relu") and producer:
-        x = required(producer, 0)  # It changes no bit, and would only stop gradients.
+        x = required(producer, 0)  # The Relu changes no bit, and would only stop gradients.
     spatial = (1,) * (len(layer.layout.shape) - 2)
 
     def per_channel(array: Array) -> ir.Value:

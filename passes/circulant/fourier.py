@@ -45,7 +45,7 @@ def spectra(emit: Emitter, vectors: ir.Value, shape: tuple[int, ...], name: str)
 def convolve(
     emit: Emitter, x: ir.Value, shape: tuple[int, ...], spectrum: ir.Value, name: str
 ) -> ir.Value:
-    """From rows of ``p`` blocks, each of :func:`length`, to rows of ``q``."""
+    """Emit the product that turns rows of ``p`` blocks, each of :func:`length`, into ``q``."""
     block, p, q = shape
     size = length(block)
     frequencies = size // 2 + 1

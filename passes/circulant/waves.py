@@ -110,7 +110,7 @@ def convolve(
     spectrum: ir.Value,
     name: str,
 ) -> ir.Value:
-    """From rows of ``p`` blocks, each at its split's length, to rows of ``q``."""
+    """Emit the product that turns rows of ``p`` blocks, each of the split's length, into ``q``."""
     block, p, q = shape
     split = best_split(p, q, block)
     size, stride, waves = split.size, split.stride, _wave_count(split.size)

@@ -148,7 +148,7 @@ def _lstm_refusal(layer: Layer, backend: Backend) -> str | None:
     both = layers_of(layer.node)
     if len(both) < 2 or any(each.shared for each in both):
         return "the integer LSTM needs two plain weights"
-    if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # For the pair rule.
+    if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # See the pair rule.
         return "the integer LSTM could saturate at an odd width"
     grids = (fake_quant.grid_of(each.weight) for each in both)
     if len({each.grid.zero.dtype if each else None for each in grids}) > 1:

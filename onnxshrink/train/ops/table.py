@@ -119,7 +119,7 @@ def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
 def _computes(op_type: str, dtype: ir.DataType) -> bool:
     if dtype not in TORCH_TYPES:
         return False
-    if op_type == "CastLike" and dtype.bitwidth < 8:  # It would see the byte that holds them.
+    if op_type == "CastLike" and dtype.bitwidth < 8:  # torch would see a whole byte.
         return False
     return dtype not in _STORAGE_ONLY or op_type in _CONVERTERS
 
