@@ -11,7 +11,7 @@ from onnxshrink.data.padding import draw_positions
 from onnxshrink.evaluation.endings import with_scores
 from onnxshrink.evaluation.gate import WORST, Gate, assess, estimated_error
 from onnxshrink.evaluation.pairs import Pair, numbered
-from onnxshrink.graph.edit import name_of
+from onnxshrink.graph.edit import in_main_graph, name_of
 from onnxshrink.graph.lengths import deciding_lengths
 from onnxshrink.layers.layer import Layer, layers_by_name
 from onnxshrink.layers.rows import channel_rows
@@ -19,9 +19,9 @@ from onnxshrink.utils.arrays import Array
 
 #: Each probe runs the rest of the model, so deeper models probe only this many layers.
 MAX_PROBES = 96
-_NOISE = 0.05  # As a share of the standard deviation of the layer's output.
-_GLANCE = 16  # Batches from which its mean is taken.
-#: For what decides an output's length: even float16 storage comes after all other steps.
+_NOISE = 0.05  # A probe adds this share of the standard deviation of the layer's output.
+_SAMPLED = 16  # The mean of a layer's output is taken from this many batches.
+#: The sensitivity of a layer that decides an output's length, which puts any change to it last.
 UNTOUCHABLE = 1e8
 
 
@@ -34,7 +34,7 @@ def sensitivities(gate: Gate, layers: Sequence[Layer], seed: int) -> dict[str, f
     model, metrics = with_scores(gate.original, gate.task.decisions)[0], gate.task.metrics
     twins = layers_by_name(model)
     layers = [twins[layer.name] for layer in layers]
-    reachable = [layer for layer in layers if layer.node.graph is model.graph]
+    reachable = [layer for layer in layers if in_main_graph(layer.node, model)]
     probed = reachable[:: -(-len(reachable) // MAX_PROBES) or 1]
     rng = np.random.default_rng(seed)
     cache, batches = ActivationCache(model, gate.samples), list(gate.samples)
@@ -78,7 +78,7 @@ def _disturbance(
     a pool, and make the layers ahead of it look harmless.
     """
     axis, drawn = layer.channel_axis, []
-    for y, mask in zip(outputs, masks[:_GLANCE], strict=False):
+    for y, mask in zip(outputs, masks[:_SAMPLED], strict=False):
         y = np.atleast_1d(y)
         drawn.append(channel_rows(y, axis, draw_positions(y.shape, axis, mask, 256, rng)[0]))
     rows = np.concatenate([part for part in drawn if part.shape[1:] == drawn[0].shape[1:]])
@@ -89,7 +89,7 @@ def _disturbance(
 
     def disturb(y: Array) -> Array:
         channels_last = np.moveaxis(np.atleast_1d(y), axis, -1)
-        if channels_last.shape[-1] != len(order):  # It has no fixed channels.
+        if channels_last.shape[-1] != len(order):  # The output has no fixed channels.
             return np.asarray(y * (1 + _NOISE), y.dtype)
         changed = channels_last + gains * (channels_last - mean)[..., order]
         return np.asarray(np.moveaxis(changed, -1, axis), y.dtype, order="C").reshape(y.shape)

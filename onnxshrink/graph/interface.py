@@ -1,4 +1,4 @@
-"""Keeping what callers of a model can see of it."""
+"""Preserving a model's declared inputs and outputs through the passes."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import re
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_op
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.graph.tensors import all_graphs
 
 #: Names that exporters give to every free dimension, whether or not those are equal.
 _PLACEHOLDERS = ("", "?", "None", "-1")
+#: A value's shape as its file declares it, if :func:`free_dimensions` has changed that shape.
+_DECLARED_SHAPE = MetaKey[ir.Shape | None]("declared", None)
 
 
 def free_dimensions(model: ir.Model) -> None:
@@ -22,7 +25,8 @@ def free_dimensions(model: ir.Model) -> None:
     for graph in all_graphs(model):
         for value in (*graph.inputs, *(v for node in graph for v in node.outputs)):
             if value.shape is not None and any(map(_is_placeholder, value.shape)):
-                value.meta["declared"], value.shape = value.shape, value.shape.copy()
+                _DECLARED_SHAPE.set(value, value.shape)
+                value.shape = value.shape.copy()
                 for axis, dim in enumerate(value.shape):
                     if _is_placeholder(dim):
                         value.shape[axis] = None
@@ -46,13 +50,13 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if not (value.is_graph_input() or value.is_graph_output()):
-                value.type = value.shape = None  # Its tensor says as much.
+                value.type = value.shape = None  # The tensor states both already.
         for node in graph:
-            node.metadata_props.clear()  # Exporters' stack traces.
+            node.metadata_props.clear()  # These hold exporters' stack traces.
             if node.name not in given and re.fullmatch(r"[A-Za-z]+(_\d+)?", node.name or ""):
-                node.name = ""  # Made up, and it only takes space. A copy would rename None.
+                node.name = ""  # A generated name only takes space. A clone would replace None.
             if is_op(node, "Constant") and (tensor := node.attributes.get_tensor("value")):
-                tensor.name = None  # Loading has named it after its output.
+                tensor.name = None  # Loading has named the tensor after the node's output.
             for value in node.outputs:
                 value.metadata_props.clear()
                 if not annotated and not value.is_graph_output():
@@ -62,5 +66,5 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
     for value, twin in [*pairs, *zip(model.graph.outputs, original.graph.outputs, strict=True)]:
         assert value.name == twin.name, f"{twin.name!r} has become {value.name!r}"
         value.type, value.doc_string = twin.type, twin.doc_string
-        value.shape = twin.meta.get("declared", twin.shape)
+        value.shape = _DECLARED_SHAPE.get(twin) or twin.shape
         value.metadata_props.update(twin.metadata_props)

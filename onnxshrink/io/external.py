@@ -24,21 +24,17 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._pages: dict[Path, mmap.mmap] = {}
-        self._files: dict[str, Path] = {}
-
-    @property
-    def files(self) -> set[Path]:
-        """The files that were read, with links resolved."""
-        return set(self._files.values())
+        #: The files that were read, with links resolved, by the location that the model names.
+        self.files: dict[str, Path] = {}
 
     def attach(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         location = os.fspath(tensor.location)
         try:
-            if location not in self._files:
-                self._files[location] = self._find(location)
-            return self._read(tensor, self._files[location])
+            if location not in self.files:
+                self.files[location] = self._find(location)
+            return self._read(tensor, self.files[location])
         except ModelError:
             raise
         except FileNotFoundError as error:
@@ -46,14 +42,14 @@ class Reader:
                 f"{self._path} keeps its weights in the external data file {location}, which is "
                 "missing. Put that file beside the model."
             ) from error
-        except (OSError, ValueError, RuntimeError) as error:  # The last for a loop of links.
+        except (OSError, ValueError, RuntimeError) as error:  # The last is a link loop.
             raise ModelError(
                 f"Cannot read the external data file {location} of {self._path}: {error}. "
                 "Put a whole copy of that file beside the model."
             ) from error
 
     def _find(self, location: str) -> Path:
-        """A link may also lead to where the model's own link leads, as in a Hugging Face cache."""
+        """The data file. It may lie beside the model's link target, as in a Hugging Face cache."""
         folder = self._path.parent.resolve()
         file = (folder / location).resolve()
         named_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)

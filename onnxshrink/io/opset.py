@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxshrink.graph.edit import constant, is_constant, is_op, name_of, operand
+from onnxshrink.graph.meta import copy_meta
 from onnxshrink.graph.protos import deserialize, serialize
 from onnxshrink.io.defaults import defaults_hidden, listed
 from onnxshrink.utils.arrays import Shapes
@@ -26,7 +27,7 @@ def has_opset(model: ir.Model, version: int) -> bool:
     return version <= opset(model) != _WITHOUT_QUANTIZE
 
 
-def _marked(model: ir.Model) -> Iterator[tuple[tuple[str, str], ir.Value | ir.Node]]:
+def _annotated(model: ir.Model) -> Iterator[tuple[tuple[str, str], ir.Value | ir.Node]]:
     """Each initializer and node, with a key that a conversion keeps."""
     for graph in model.graphs():
         yield from ((("", name), value) for name, value in graph.initializers.items())
@@ -50,13 +51,11 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
             rank = len(shapes.get(name_of(node.outputs[0]), ()))
             if node.attributes.get_int("axis", 1) == rank - 1:
                 node.attributes["axis"] = ir.AttrInt64("axis", -1)
-    weights = {}
-    for value in list(hollow.graph.initializers.values()):
-        if is_constant(value) and value.const_value and value.const_value.size > _SHAPE_SIZED:
-            weights[name_of(value)] = model.graph.initializers[name_of(value)]
-            hollow.graph.initializers.pop(name_of(value))
-            value.shape = ir.Shape(value.const_value.shape.numpy())
-            value.type, value.const_value = ir.TensorType(value.const_value.dtype), None
+    weights = set()
+    for name, value in hollow.graph.initializers.items():
+        if is_constant(value) and (tensor := value.const_value) and tensor.size > _SHAPE_SIZED:
+            weights.add(name)  # As a default, it is hidden from the converter.
+            value.shape, value.type = ir.Shape(tensor.shape.numpy()), ir.TensorType(tensor.dtype)
             hollow.graph.inputs.append(value)
     try:
         with defaults_hidden(hollow):
@@ -64,7 +63,7 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return False
     graph = deserialize(proto).graph
-    stored = weights | {name_of(value): value for value in listed(model)}
+    stored = {name_of(value): value for value in listed(hollow)}
     for value in [value for value in graph.inputs if value.name in stored]:
         if value.name in weights:
             graph.inputs.remove(value)
@@ -72,12 +71,12 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
         graph.register_initializer(value)
     if opset(model) == _FIRST_RESIZE:
         _keep_rounding(graph)
-    graph.meta.update(model.graph.meta)
+    copy_meta(model.graph, graph)
     graph.metadata_props.update(model.graph.metadata_props)
-    marks = {key: item.meta for key, item in _marked(model)}
+    originals = dict(_annotated(model))
     model.graph = graph
-    for key, item in _marked(model):  # What passes have noted: grids, kernels, names.
-        item.meta.update(marks.get(key, {}))
+    for key, item in _annotated(model):  # The conversion has lost their grids, kernels and names.
+        copy_meta(originals.get(key, item), item)
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

@@ -1,10 +1,10 @@
-"""Quantization as the working model carries it.
+"""Fake quantization: how the working model carries quantization until it is lowered.
 
 Until it is lowered, a model keeps float weights and simulates its integers, so that it can still
 be run, fitted and trained as an ordinary ONNX graph:
 
 - a weight holds values that lie on its grid, and carries that grid (:func:`attach_grid`);
-- an activation passes through a quantize and a DequantizeLinear node;
+- an activation passes through a QDQ pair: a quantize node and a DequantizeLinear;
 - a layer that is to leave its float kernel is marked (:func:`set_kernel`).
 """
 
@@ -17,10 +17,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, constant, is_op, operand, required, sole_reader
-from onnxshrink.layers.layer import Layer
+from onnxshrink.graph.meta import MetaKey
+from onnxshrink.layers.layer import TRAINABLE, Layer
 from onnxshrink.layers.layout import Layout
-from onnxshrink.solve.grids import QuantParams
+from onnxshrink.solve.grids import QuantParams, bias_codes
 from onnxshrink.utils.arrays import Array
+
+QDQ_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -31,41 +34,38 @@ class WeightGrid:
     layout: Layout
 
 
+class Kernel(StrEnum):
+    INTEGER = auto()  #: An integer product or Conv, whose input comes from a DequantizeLinear.
+    XNOR = auto()  #: XOR and bit count, for a dequantized input that holds only 0 and 1.
+    BLOCKS = auto()  #: MatMulNBits or its Gather: a float input, and a scale per block.
+    LSTM = auto()  #: DynamicQuantizeLSTM: a float input, and both weights on grids.
+
+
+#: The grid on which a weight's values lie.
+GRID = MetaKey[WeightGrid | None]("grid", None)
+#: The entries of a weight that training must leave alone, as booleans in the weight's shape.
+FROZEN = MetaKey[Array | None]("frozen", None)
+#: The kernel to which a node is lowered; None for its float kernel.
+_KERNEL = MetaKey[Kernel | None]("kernel", None)
+#: Whether a scale belongs to a QDQ pair of :func:`quantize_static`, and not to the user's model.
+_SIMULATED = MetaKey("simulated", False)
+
+
 def attach_grid(layer: Layer, grid: QuantParams) -> None:
-    set_grid(layer.weight, WeightGrid(grid, layer.layout))
-
-
-def set_grid(weight: ir.Value, gridded: WeightGrid) -> None:
-    weight.meta["grid"] = gridded
+    GRID.set(layer.weight, WeightGrid(grid, layer.layout))
 
 
 def grid_of(weight: ir.Value) -> WeightGrid | None:
-    return weight.meta.get("grid")
-
-
-def freeze(layer: Layer, frozen: Array) -> None:
-    """Keep training from the entries of the weight that this matrix of booleans marks."""
-    layer.weight.meta["frozen"] = layer.layout.to_tensor(frozen)
-
-
-def frozen_entries(weight: ir.Value) -> Array | None:
-    return weight.meta.get("frozen")
-
-
-class Kernel(StrEnum):
-    INTEGER = auto()  #: Its input comes from a DequantizeLinear.
-    XNOR = auto()  #: Likewise, and holds only 0 and 1.
-    BLOCKS = auto()  #: Takes a float input and a scale per block.
-    LSTM = auto()  #: Takes a float input, and both of the node's weights on grids.
+    return GRID.get(weight)
 
 
 def set_kernel(layer: Layer, kernel: Kernel) -> None:
-    """The layer's weight must get a grid."""
-    layer.node.meta["kernel"] = kernel
+    """Choose the kernel that lowering emits. The caller must also put the weight on a grid."""
+    _KERNEL.set(layer.node, kernel)
 
 
 def kernel_of(layer: Layer) -> Kernel | None:
-    return layer.node.meta.get("kernel")
+    return _KERNEL.get(layer.node)
 
 
 def is_integer(layer: Layer) -> bool:
@@ -76,24 +76,24 @@ def is_integer(layer: Layer) -> bool:
 def quantize_static(
     editor: Editor, value: ir.Value, scale: ir.Value, zero: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
-    """The codes of a value of the main graph on a fixed uint8 grid, and what they stand for."""
+    """Add a uint8 QDQ pair after a value of the main graph, and return its two outputs."""
     codes = editor.op_after(value.producer(), "QuantizeLinear", value, scale, zero)
     restored = editor.op_after(codes.producer(), "DequantizeLinear", codes, scale, zero)
-    scale.meta["simulated"] = True
+    _SIMULATED.set(scale, True)
     return codes, restored
 
 
 def is_simulated(node: ir.Node | None) -> bool:
-    """Whether ``node`` is one of the two from :func:`quantize_static`, not the user's own."""
+    """Whether ``node`` belongs to a QDQ pair of :func:`quantize_static`, not of the user's."""
     if node is None or not is_op(node, "QuantizeLinear", "DequantizeLinear"):
         return False
-    return bool(required(node, 1).meta.get("simulated"))
+    return _SIMULATED.get(required(node, 1))
 
 
 def pin_scales(model: ir.Model) -> None:
-    """Keep training from the scales of all static activations."""
+    """Forbid training to change the scales of all static activations."""
     for node in filter(is_simulated, model.graph):
-        required(node, 1).meta["trainable"] = False
+        TRAINABLE.set(required(node, 1), False)
 
 
 def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:
@@ -103,8 +103,18 @@ def quantize_dynamic(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Val
 
 
 def has_integer_bias(layer: Layer) -> bool:
-    """Whether its kernel adds the bias as whole multiples of the two scales' product."""
+    """Whether the layer's kernel takes an int32 bias, at the input's scale times the weight's."""
     return input_scale(layer) is not None and layer.has_bias and layer.bias_node is None
+
+
+def round_bias(editor: Editor, layer: Layer) -> None:
+    """Give the layer the int32 bias that the file will have, if its kernel takes one.
+
+    The change is tiny, but a binary input further on turns it into flipped bits.
+    """
+    if has_integer_bias(layer) and (gridded := grid_of(layer.weight)):
+        step = (gridded.grid.scale[:, 0] * input_scale(layer)).astype(np.float64)
+        layer.set_bias(editor, bias_codes(layer.bias(), step) * step)
 
 
 def input_scale(layer: Layer) -> Array | None:

@@ -24,11 +24,16 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.layers.layout import Layout
 from onnxshrink.utils.arrays import Array
 
+#: Whether training may change a constant; None leaves that to the trainer. Users set it by name.
+TRAINABLE = MetaKey[bool | None]("trainable", None)
+#: The names that a weight, its layers and their outputs had in the user's file.
+ORIGINAL_NAMES = MetaKey[tuple[str, ...]]("names", ())
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-_BIAS_SLOT = 2  # Of Conv, ConvTranspose and Gemm alike.
+_BIAS_SLOT = 2  # Conv, ConvTranspose and Gemm all read their bias at this input.
 _BLOCKED = f"{CONTRIB}.nchwc"  # onnxruntime's operators on blocks of channels.
 
 
@@ -61,7 +66,7 @@ class Layer:
 
     @property
     def output(self) -> ir.Value:
-        """The result, bias included. Of a recurrent node, the first that anything reads."""
+        """The result, bias included. For a recurrent node, the first output that is read."""
         outputs = (self.bias_node or self.node).outputs
         return next((v for v in outputs if v.uses() or v.is_graph_output()), outputs[0])
 
@@ -136,11 +141,17 @@ class Layer:
 
 def find_layers(model: ir.Model) -> list[Layer]:
     """The layers of a model, subgraphs included, in the order in which they run."""
-    return [layer for node in model.graph.all_nodes() for layer in layers_of(node)]
+    return layers_in([model.graph])
+
+
+def layers_in(graphs: Iterable[ir.Graph]) -> list[Layer]:
+    """The layers of these graphs and of their subgraphs, each once."""
+    nodes = dict.fromkeys(node for graph in graphs for node in graph.all_nodes())
+    return [layer for node in nodes for layer in layers_of(node)]
 
 
 def layers_by_name(model: ir.Model) -> dict[str, Layer]:
-    """Names are what a layer has in common with its twin in a copy of the model."""
+    """The layers by name, which is how a layer is found again in a copy of the model."""
     return {layer.name: layer for layer in find_layers(model)}
 
 

@@ -1,4 +1,4 @@
-"""From the working model to the file: packed codes, in the patterns that onnxruntime fuses."""
+"""Lowering the working model to packed codes, in the QDQ and integer patterns that get fused."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from onnxshrink.graph.edit import (
     CONTRIB,
     Editor,
     is_op,
+    producer_before,
     remove_unused,
     required,
     sole_reader,
@@ -22,6 +23,7 @@ from onnxshrink.lowering import block_kernels, lstm_kernel, xnor
 from onnxshrink.lowering.fusions import guide_fusions
 from onnxshrink.lowering.heads import put_tokens_first
 from onnxshrink.lowering.stored import Stored, flat
+from onnxshrink.solve.grids import bias_codes
 from onnxshrink.utils.arrays import Array
 
 
@@ -81,25 +83,21 @@ def _shield(editor: Editor, integer: set[ir.Node]) -> None:
     for node in list(editor.model.graph):
         if node in integer or not is_op(node, "Conv", "ConvTranspose", "Gemm"):
             continue
-        producer = required(node, 0).producer()
-        # onnxruntime moves a DequantizeLinear across these operators when it loads a model.
-        while producer is not None and is_op(producer, *MOVERS):
-            producer = required(producer, 0).producer()
-        if fake_quant.is_simulated(producer):
+        # onnxruntime moves a DequantizeLinear across the movers when it loads a model.
+        if fake_quant.is_simulated(producer_before(required(node, 0), *MOVERS)):
             node.replace_input_with(0, editor.op(node, "Sum", required(node, 0)))
 
 
 def is_dilated_average(node: ir.Node) -> bool:
-    """The integer kernel of AveragePool refuses the attribute."""
+    """Whether the node is an AveragePool with dilations, which its integer kernel refuses."""
     return is_op(node, "AveragePool") and "dilations" in node.attributes
 
 
 def _shield_pools(editor: Editor) -> None:
     """Keep float pools in float. onnxruntime would pick a very slow uint8 kernel, or fail."""
     for node in list(editor.model.graph):
-        in_float = is_op(node, "MaxPool") and not fake_quant.is_simulated(
-            required(node, 0).producer()
-        )
+        source = required(node, 0).producer() if is_op(node, "MaxPool") else None
+        in_float = is_op(node, "MaxPool") and not fake_quant.is_simulated(source)
         if in_float or is_dilated_average(node):
             for reader in node.outputs[0].consumers():
                 if fake_quant.is_simulated(reader):
@@ -125,7 +123,7 @@ def _integer_operands(layer: Layer, weight: Stored) -> tuple[ir.Value, ...]:
 
 
 def _dynamic_product(editor: Editor, layer: Layer, weight: Stored) -> None:
-    """Standard operators that onnxruntime fuses, with the bias, into one kernel."""
+    """Emit a dynamic product as standard operators that onnxruntime fuses into one kernel."""
     node = layer.node
     codes, scale, zero, matrix = _integer_operands(layer, weight)
     sums = editor.op(node, "MatMulInteger", codes, matrix, zero, weight.offset, name=layer.name)
@@ -137,7 +135,7 @@ def _dynamic_product(editor: Editor, layer: Layer, weight: Stored) -> None:
 
 
 def _fused_product(editor: Editor, layer: Layer, weight: Stored) -> None:
-    """No standard pattern with a fixed input scale gets the bias into the kernel."""
+    """Emit MatMulIntegerToFloat, since no QDQ pattern gets a MatMul's bias into the kernel."""
     codes, scale, zero, matrix = _integer_operands(layer, weight)
     inputs = codes, matrix, scale, weight.scale, zero, weight.offset, layer.bias()[0]
     result = editor.op(layer.node, "MatMulIntegerToFloat", *inputs, domain=CONTRIB, name=layer.name)
@@ -145,7 +143,7 @@ def _fused_product(editor: Editor, layer: Layer, weight: Stored) -> None:
 
 
 def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> None:
-    """The float operator between DequantizeLinear nodes."""
+    """Emit the QDQ form: the float operator, with a DequantizeLinear ahead of each input."""
     node, axes = layer.node, layer.layout.axes
     if layer.kind is Kind.CONV:
         order, axis = (axes[0], axes[-1], *axes[1:-1]), 0
@@ -160,9 +158,7 @@ def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> N
         add.op_type = "Sum"  # With an Add, onnxruntime would form a float Gemm first.
     elif layer.has_bias:
         scale = flat(step * weight.grid.scale)
-        limits = np.iinfo(np.int32)
-        bias = np.rint(layer.bias().reshape(-1) / scale.astype(np.float64))
-        bias = bias.clip(limits.min, limits.max).astype(np.int32)
+        bias = bias_codes(layer.bias().reshape(-1), scale.astype(np.float64)).astype(np.int32)
         # Beside narrow codes these scales would weigh, so they are worked out at load.
         stated = editor.op(node, "Mul", weight.scale, step) if weight.grid.narrow else scale
         node.replace_input_with(2, editor.op(node, "DequantizeLinear", bias, stated, axis=0))
@@ -172,7 +168,7 @@ def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> N
 
 
 def _unfuse_clamp(editor: Editor, value: ir.Value) -> None:
-    """A Relu or Clip with a float result keeps the product before it in float; Max does not."""
+    """Write a Relu or Clip with a float result as Max and Min, or the product stays in float."""
     clamp = sole_reader(value)
     bounds = fake_quant.clamp_bounds(clamp)
     if clamp is None or bounds is None or is_op(sole_reader(clamp.outputs[0]), "QuantizeLinear"):

@@ -10,10 +10,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, is_constant, is_op, required
+from onnxshrink.calibration.layerwise import is_observable
+from onnxshrink.graph.edit import Editor, is_op, required
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.layers import fake_quant
-from onnxshrink.layers.layer import Kind, Layer, layers_of
+from onnxshrink.layers.layer import TRAINABLE, Kind, Layer, layers_of
 from onnxshrink.solve.ranges import ActivationStats
 from onnxshrink.utils.arrays import Array
 
@@ -21,7 +22,7 @@ from onnxshrink.utils.arrays import Array
 def refusal(layer: Layer, model: ir.Model) -> str | None:
     """Why the layer's input stays in float."""
     plain = layer.kind in (Kind.DENSE, Kind.CONV) and layer.dtype == ir.DataType.FLOAT
-    if not plain or layer.shared or layer.node.graph is not model.graph or is_constant(layer.input):
+    if not plain or not is_observable(layer, model):
         return "no integer kernel for it"
     if not any(map(layers_of, ancestors([layer.input]))):
         return "it reads the model's input"
@@ -37,12 +38,12 @@ def binarize_input(editor: Editor, layer: Layer, stats: ActivationStats) -> None
     swing = np.where(above.any(axis=0), high - low, 0)
     gain = 1 / np.maximum(2 * swing, max(0.1 * float(swing.mean()), 1e-12))
     if is_op(producer := x.producer(), "Relu") and producer:
-        x = required(producer, 0)  # It changes no bit, and would only stop gradients.
+        x = required(producer, 0)  # The Relu changes no bit, and would only stop gradients.
     spatial = (1,) * (len(layer.layout.shape) - 2)
 
     def per_channel(array: Array) -> ir.Value:
         value = editor.constant(graph, array.astype(np.float32).reshape(-1, *spatial), "threshold")
-        value.meta["trainable"] = True
+        TRAINABLE.set(value, True)
         return value
 
     x = editor.op(layer.node, "Mul", x, per_channel(gain))
@@ -58,6 +59,6 @@ def binarize_input(editor: Editor, layer: Layer, stats: ActivationStats) -> None
 
 def on_grid(editor: Editor, value: ir.Value, scale: float, zero: int) -> tuple[ir.Value, ir.Value]:
     step = editor.constant(editor.model.graph, np.array(scale, np.float32), "scale")
-    step.meta["trainable"] = False
+    TRAINABLE.set(step, False)
     point = editor.constant(editor.model.graph, np.array(zero, np.uint8), "zero")
     return fake_quant.quantize_static(editor, value, step, point)

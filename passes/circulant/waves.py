@@ -56,12 +56,12 @@ def _wave_count(size: int) -> int:
 
 
 def best_split(p: int, q: int, block: int) -> Split:
-    """The least work for ``p x q`` blocks."""
+    """The split that takes the least work for ``p x q`` blocks."""
 
     def work(split: Split) -> float:
         inputs, outputs = p * split.stride, q * split.stride
         each = split.size * (inputs + outputs) + _READ * inputs * outputs + _WAVE
-        extra_nodes = 2 * (split.stride > 1) + 2 * (split.length > block)
+        extra_nodes = (2 if split.stride > 1 else 0) + (2 if split.length > block else 0)
         return _wave_count(split.size) * each + cost.NODE * extra_nodes
 
     sizes = range(2, _LARGEST_DFT + 1)
@@ -110,7 +110,7 @@ def convolve(
     spectrum: ir.Value,
     name: str,
 ) -> ir.Value:
-    """From rows of ``p`` blocks, each at its split's length, to rows of ``q``."""
+    """Emit the product that turns rows of ``p`` blocks, each of the split's length, into ``q``."""
     block, p, q = shape
     split = best_split(p, q, block)
     size, stride, waves = split.size, split.stride, _wave_count(split.size)

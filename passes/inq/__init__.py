@@ -34,7 +34,7 @@ PRESETS = {
     "alexnet": "0.3/0.6/0.8/1",
     "googlenet": "0.2/0.4/0.6/0.8/1",
 }
-_EFFORT = 0.5  # Of one finetune, for all steps together: least squares does much of the work.
+_EFFORT = 0.5  # All steps together train this share of a finetune: least squares does the rest.
 _BY_BITS = {
     5: PRESETS["resnet"],
     4: "0.3/0.5/0.8/0.9/0.95/1",
@@ -98,7 +98,7 @@ class Inq(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         packs = gridding.require_opset(model, context, packing.OPSET)
         weights, untouched = gridding.float_weights(model, context)
-        outcome = Outcome(model, untouched=untouched, notes=[gridding.NOT_PACKED] * (not packs))
+        outcome = Outcome(model, untouched=untouched, notes=[] if packs else [gridding.NOT_PACKED])
         names = [gridding.lead_of(readers).name for readers in weights]
         shares, states = _shares(self.schedule or _BY_BITS[self.bits]), dict[str, Progress]()
         trains = bool(names) and (can_train(model, context) if self.train is None else self.train)
@@ -162,7 +162,7 @@ class Inq(Pass):
             for share in shares:
                 matrix = states[layer.name].advance(matrix, share, rng, fit)
             gridding.set_weight(editor, layer, matrix, moments)
-            fake_quant.freeze(layer, states[layer.name].frozen)
+            fake_quant.FROZEN.set(layer.weight, layer.layout.to_tensor(states[layer.name].frozen))
 
 
 def _named(model: ir.Model, names: list[str]) -> list[Layer]:

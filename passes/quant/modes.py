@@ -1,4 +1,4 @@
-"""Which treatments each weight may get, and which of them is fastest."""
+"""Which quantization modes each weight may get, and which of them is fastest."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from enum import StrEnum
 import onnx_ir as ir
 
 from onnxshrink.backends import Backend
-from onnxshrink.graph.edit import content, is_constant, is_op, sole_reader
-from onnxshrink.graph.segment import reads
+from onnxshrink.graph.edit import content, in_main_graph, is_constant, is_op, sole_reader
+from onnxshrink.graph.segment import ancestors, reads
 from onnxshrink.layers import cost, fake_quant
 from onnxshrink.layers.layer import Kind, Layer, layers_of
 from onnxshrink.lowering import lstm_kernel
@@ -22,9 +22,9 @@ from ..gridding import ON_A_GRID, lead_of, unusable, worth_storing
 from .regions import Regions
 
 _MAX_FAN_IN = 2**30 // (255 * 127)  # Half of int32 for the sum, and half for the bias.
-_CHEAP_TAIL = 0.1  # As a share of the time of all convolutions.
+_CHEAP_TAIL = 0.1  # A last Conv is cheap below this share of the time of all convolutions.
 _SMALL_LSTM = 4 * 48**2  # With fewer recurrent weights, quantizing each step does not pay.
-_QUANTIZE_ELEMENT = 8  # A product's input needs no change of layout.
+_QUANTIZE_ELEMENT = 8  # The time to quantize one input of a product, which keeps its layout.
 _SLOWER = "an integer kernel would be slower"
 
 
@@ -47,7 +47,7 @@ class LayerQuantConfig:
     def __str__(self) -> str:
         if self.mode in (Mode.HALF, Mode.FLOAT) or (self.bits, self.coded) == (8, False):
             return str(self.mode)
-        return f"{self.mode}, {'about ' * self.coded}{self.bits:g} bits"
+        return f"{self.mode}, {'about ' if self.coded else ''}{self.bits:g} bits"
 
     @classmethod
     def parse(cls, text: int | str) -> LayerQuantConfig:
@@ -139,7 +139,7 @@ def open_modes(
         candidate.bar("", Mode.DYNAMIC)
     if not has_data:
         candidate.bar("no data to calibrate on", Mode.STATIC)
-    if any(layer.node.graph is not model.graph for layer in candidate.integer_readers):
+    if not all(in_main_graph(layer.node, model) for layer in candidate.integer_readers):
         candidate.bar("inside a subgraph, where nothing is calibrated", Mode.STATIC)
     return candidate
 
@@ -148,7 +148,7 @@ def _lstm_refusal(layer: Layer, backend: Backend) -> str | None:
     both = layers_of(layer.node)
     if len(both) < 2 or any(each.shared for each in both):
         return "the integer LSTM needs two plain weights"
-    if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # For the pair rule.
+    if any(x.layout.shape[0] > 1 and x.layout.shape[2] % 2 for x in both):  # See the pair rule.
         return "the integer LSTM could saturate at an odd width"
     grids = (fake_quant.grid_of(each.weight) for each in both)
     if len({each.grid.zero.dtype if each else None for each in grids}) > 1:
@@ -176,13 +176,14 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
     """Leave integer kernels only where they pay for the conversions around them."""
     convs = [c for c in candidates if c.modes and c.lead.kind is Kind.CONV]
     total = sum(cost.float_time(c.lead, shapes) for c in convs)
-    upstream = _upstream_of(candidates, model)
+    nodes = (x.node for c in candidates for x in c.readers if in_main_graph(x.node, model))
+    upstream = set(ancestors(value for node in nodes for value in reads(node)))
     for candidate in convs:
         layer = candidate.lead
         float_time = cost.float_time(layer, shapes)
-        # In float it would need conversions of its own, unless nothing comes before it.
-        inputs = cost.elements(layer.input, shapes) * (1 if layer.input.producer() else -1)
-        edges = inputs + cost.elements(layer.output, shapes) * bool(layer.input.producer())
+        # In float the layer would need conversions of its own, unless nothing comes before it.
+        inputs, outputs = (cost.elements(value, shapes) for value in (layer.input, layer.output))
+        edges = inputs + outputs if layer.input.producer() else -inputs
         if cost.integer_time(layer, shapes) > float_time + cost.CONVERSION * edges:
             candidate.bar(_SLOWER)
         elif layer.node not in upstream and float_time < _CHEAP_TAIL * total:
@@ -191,7 +192,7 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
     for candidate in convs:
         if candidate.lead.node in losing:
             candidate.bar(_SLOWER)
-    outputs: set[ir.Value] = set()
+    quantized: set[ir.Value] = set()
     for candidate in candidates:
         layer = candidate.lead
         if layer.kind is Kind.OTHER and layer.layout.size < _SMALL_LSTM and layer.slot == 2:
@@ -201,15 +202,6 @@ def bar_slow_modes(candidates: list[Candidate], model: ir.Model, shapes: Shapes)
         entry = cost.NODE + _QUANTIZE_ELEMENT * cost.positions(layer, shapes) * layer.layout.fan_in
         gain = cost.float_time(layer, shapes) - cost.integer_time(layer, shapes)
         if gain <= entry:
-            candidate.bar(_SLOWER, *[Mode.DYNAMIC] * (gain > 0 and chained(layer, outputs)))
-        outputs |= integer_outputs(static_layers([candidate]))
-
-
-def _upstream_of(candidates: list[Candidate], model: ir.Model) -> set[ir.Node | None]:
-    """The nodes whose results reach some layer."""
-    layers = {layer.node for candidate in candidates for layer in candidate.readers}
-    upstream: set[ir.Node | None] = set()
-    for node in reversed(model.graph):
-        if node in layers or node in upstream:
-            upstream.update(value.producer() for value in reads(node))
-    return upstream
+            stays_static = gain > 0 and chained(layer, quantized)
+            candidate.bar(_SLOWER, *([Mode.DYNAMIC] if stays_static else []))
+        quantized |= integer_outputs(static_layers([candidate]))
