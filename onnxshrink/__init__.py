@@ -6,45 +6,22 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from onnxshrink.utils.errors import (
-    DataError,
-    InputError,
-    ModelError,
-    OnnxShrinkError,
-    UsageError,
-)
+from onnxshrink.utils.errors import DataError, InputError, ModelError, OnnxShrinkError, UsageError
 from onnxshrink.utils.extras import require_torch
 
 if TYPE_CHECKING:
-    from onnxshrink.analysis.comparison import compare
-    from onnxshrink.analysis.inspection import inspect
-    from onnxshrink.api import optimize
-    from onnxshrink.data.images.folder import Images
-    from onnxshrink.data.text import Text
-    from onnxshrink.distillation import distill
-    from onnxshrink.evaluation.metrics.base import Metric
-    from onnxshrink.pipeline.result import BudgetError, Result
-    from onnxshrink.report.document import Report
+    from onnxshrink.analysis.comparison import compare as compare
+    from onnxshrink.analysis.inspection import inspect as inspect
+    from onnxshrink.api import optimize as optimize
+    from onnxshrink.data.images.folder import Images as Images
+    from onnxshrink.data.text import Text as Text
+    from onnxshrink.distillation import distill as distill
+    from onnxshrink.evaluation.metrics.base import Metric as Metric
+    from onnxshrink.pipeline.result import BudgetError as BudgetError
+    from onnxshrink.pipeline.result import Result as Result
+    from onnxshrink.report.document import Report as Report
     from onnxshrink.train.bridge import from_torch as from_torch
     from onnxshrink.train.bridge import to_torch as to_torch
-
-__all__ = [
-    "BudgetError",
-    "DataError",
-    "Images",
-    "InputError",
-    "Metric",
-    "ModelError",
-    "OnnxShrinkError",
-    "Report",
-    "Result",
-    "Text",
-    "UsageError",
-    "compare",
-    "distill",
-    "inspect",
-    "optimize",
-]
 
 # onnxruntime reports usage to its maker unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -62,6 +39,7 @@ _LAZY = {
     "Result": "pipeline.result",
     "BudgetError": "pipeline.result",
 }
+__all__ = ["DataError", "InputError", "ModelError", "OnnxShrinkError", "UsageError", *_LAZY]
 # Not in ``__all__``, since ``import *`` must work without torch.
 _NEED_TORCH = ("from_torch", "to_torch")
 

@@ -10,18 +10,9 @@ from enum import Enum, auto
 from functools import partial
 from pathlib import PurePath
 from types import UnionType
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    ClassVar,
-    Self,
-    TypeAlias,
-    Union,
-    get_args,
-    get_origin,
-)
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, Union, get_args, get_origin
 
+import onnx_ir as ir
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -31,16 +22,12 @@ from pydantic import (
     field_validator,
 )
 
+from onnxshrink.core.context import Context
 from onnxshrink.core.settings import Settings, option_name
+from onnxshrink.layers.layer import find_layers
 from onnxshrink.utils import numerals
 from onnxshrink.utils.arrays import Drop
 from onnxshrink.utils.errors import UsageError
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from onnxshrink.core.context import Context
-
 
 #: What a pass chose for each layer or group of channels, as a recipe holds it.
 Choices: TypeAlias = dict[str, int | str]
@@ -85,6 +72,10 @@ class Outcome:
     epochs: float | None = None  #: How long it was trained.
     fallbacks: Sequence[Fallback] = ()  #: Ever gentler results, in case the gate refuses this one.
     finished: bool = False  #: Whether the model is to be saved as it is, without lowering.
+
+    @staticmethod
+    def unchanged(model: ir.Model, reason: str) -> Outcome:
+        return Outcome(model, {}, {layer.name: reason for layer in find_layers(model)}, plan={})
 
     def then(self, step: Pass, later: Outcome) -> Outcome:
         """This result and that of one more pass, as one."""

@@ -4,6 +4,7 @@ import sys
 from importlib.metadata import EntryPoint, EntryPoints
 
 from onnxshrink.pipeline import parsing
+from onnxshrink.utils import plugins
 
 
 def install(monkeypatch, kind, beside=""):
@@ -11,5 +12,5 @@ def install(monkeypatch, kind, beside=""):
     monkeypatch.setitem(sys.modules, "a_package", kind)
     places = {kind.name: "a_package", "broken": "a_missing_package:Broken"}
     points = [EntryPoint(name, place, parsing.GROUP) for name, place in places.items()]
-    points += [parsing.entry_points(group=parsing.GROUP)[x] for x in ("clean", *beside.split())]
-    monkeypatch.setattr(parsing, "entry_points", lambda group: EntryPoints(points))
+    points += [plugins.entry_points(group=parsing.GROUP)[x] for x in ("clean", *beside.split())]
+    monkeypatch.setattr(plugins, "entry_points", lambda group: EntryPoints(points))

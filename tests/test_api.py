@@ -12,6 +12,7 @@ from onnxshrink.io.models import to_proto
 from onnxshrink.layers.layer import find_layers
 from onnxshrink.pipeline import parsing, verdict
 from onnxshrink.runtime import timing
+from onnxshrink.utils import plugins
 from tests.cases import CASES
 from tests.helpers import column_error, error, integer_kernels, interface, run, shrink
 from tests.kinds import KINDS
@@ -156,8 +157,8 @@ class Halve(Pass):
 
 def test_a_third_partys_pass_is_found_by_entry_point(monkeypatch):
     extra = EntryPoint("halve", f"{__name__}:Halve", parsing.GROUP)
-    known = EntryPoints([*parsing.entry_points(group=parsing.GROUP), extra])
-    monkeypatch.setattr(parsing, "entry_points", lambda group: known)
+    known = EntryPoints([*plugins.entry_points(group=parsing.GROUP), extra])
+    monkeypatch.setattr(plugins, "entry_points", lambda group: known)
     model, feeds = CASES["odd_sizes"]()
     result = shrink(model, "halve:by=4").model
     np.testing.assert_allclose(16 * run(result, feeds)[0], run(model, feeds)[0], atol=1e-4)

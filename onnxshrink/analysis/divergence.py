@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxshrink.analysis.counterparts import Match, Pool, error
 from onnxshrink.data.samples import Samples
 from onnxshrink.graph.edit import in_main_graph, is_op, name_of
+from onnxshrink.graph.flow import SHAPE_READERS
 from onnxshrink.graph.segment import reads
 from onnxshrink.layers import cost
 from onnxshrink.layers.node_costs import NodeCosts
@@ -22,7 +23,6 @@ from onnxshrink.runtime.excerpts import excerpts
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.utils.arrays import Shapes
 
-_MEASURES = ("Shape", "Size")  # These operators read a tensor's shape, and not its values.
 _GROWTH = 4  # By how much an error may grow in the layers that undo a rescaling.
 
 
@@ -62,7 +62,7 @@ def gaps(first: ir.Model, second: ir.Model, samples: Samples, tolerance: float) 
             gap = _gap_of(node, next(filter(None, matches), None), least or 0.0, tolerance)
             least = least if gap.error is None else gap.error
             found.append(gap)
-        if least is not None and not is_op(node, *_MEASURES):
+        if least is not None and not is_op(node, *SHAPE_READERS):
             ahead |= {value: min(ahead.get(value, least), least) for value in reads(node)}
     return found[::-1]
 
@@ -94,5 +94,5 @@ def _span(layer: ir.Node, costs: NodeCosts, shapes: Shapes) -> list[str]:
 
 def _reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads the values of a tensor."""
-    readers = [node for node in value.consumers() if not is_op(node, *_MEASURES)]
+    readers = [node for node in value.consumers() if not is_op(node, *SHAPE_READERS)]
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None

@@ -71,7 +71,7 @@ class Context:
 
     def share(self, share: float) -> Context:
         """A context for a search of its own, that may use this share of the budget."""
-        return replace(self, budget=self.budget and self.budget * share, _spent=None)
+        return replace(self, budget=self.budget and self.budget * share, found={}, _spent=None)
 
     def once(self, key: str, find: Callable[[], T]) -> T:
         """What ``find`` gives, without finding it again when the pass is redone on its model."""

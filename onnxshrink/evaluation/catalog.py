@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
-from importlib.metadata import entry_points
 from typing import TypeAlias
 
 from onnxshrink.evaluation.metrics.base import Metric
@@ -24,6 +22,7 @@ from onnxshrink.evaluation.metrics.ranking import Ranking
 from onnxshrink.evaluation.metrics.spans import Spans
 from onnxshrink.evaluation.metrics.top1 import Top1
 from onnxshrink.evaluation.observation import Observation, Output
+from onnxshrink.utils import plugins
 from onnxshrink.utils.errors import UsageError
 
 #: ``auto``, a metric's name, ``FILE.py:FUNC``, a score of the user's, or a metric.
@@ -49,35 +48,19 @@ def resolve(request: MetricRequest) -> Asked:
         return request
     if ".py:" in request:
         return load_function(request)
-    kinds, plugins = {kind.name: kind for kind in (*_JOINT, *_SINGLE)}, entry_points(group=GROUP)
+    kinds, others = {kind.name: kind for kind in (*_JOINT, *_SINGLE)}, plugins.names(GROUP)
     if request == "auto" or request in kinds:
         return kinds.get(request)
-    if request not in plugins.names:
-        names = ", ".join(["auto", *sorted({*kinds, *plugins.names})])
+    if request not in others:
+        names = ", ".join(["auto", *sorted({*kinds, *others})])
         raise UsageError(f"Unknown metric {request!r}. Use {names} or FILE.py:FUNC.")
-    try:
-        found: type[Metric] = plugins[request].load()
-    except Exception as error:  # Any package may offer a metric.
-        raise UsageError(
-            f"The metric {request} cannot be loaded: {error!r}. Reinstall its package."
-        ) from error
+    found: type[Metric] = plugins.load(GROUP, request)
     return found
-
-
-def _third_party() -> Iterator[type[Metric]]:
-    """The metrics that load. A broken one is an error only where it is asked for."""
-    for name in sorted(entry_points(group=GROUP).names):
-        try:
-            kind = resolve(name)
-        except UsageError:
-            continue
-        if isinstance(kind, type):
-            yield kind
 
 
 def recognized(outputs: list[Output], seen: Observation) -> list[Metric]:
     """The metrics that the evidence calls for, in the order of the outputs."""
-    others = tuple(_third_party())
+    others = tuple(plugins.installed(GROUP))
     found: dict[str, list[Metric]] = {}
     for kinds in ((*others, *_JOINT), _SINGLE):
         for output in outputs:

@@ -11,7 +11,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnxshrink.graph.edit import Editor, constant, required, sole_reader
+from onnxshrink.graph.edit import Editor, constant, in_main_graph, required, sole_reader
 from onnxshrink.graph.operators import made_by, permutation, read_by
 from onnxshrink.layers.layer import Kind, Layer
 
@@ -28,7 +28,7 @@ def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:
             projections[layer.input][layer] = transpose
     for x, found in projections.items():
         readers = [layer.node for layer in found]
-        if len(found) < 2 or any(node.graph is not editor.model.graph for node in readers):
+        if len(found) < 2 or not all(in_main_graph(node, editor.model) for node in readers):
             continue
         if restore := made_by(x, "DequantizeLinear"):
             # Integer kernels take the codes directly, so the Transpose goes ahead of quantizing.

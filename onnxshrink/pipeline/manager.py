@@ -15,7 +15,6 @@ from onnxshrink.core.job import Job
 from onnxshrink.graph.interface import restore_interface
 from onnxshrink.io.models import tensor_bytes
 from onnxshrink.layers import cost
-from onnxshrink.layers.layer import find_layers
 from onnxshrink.lowering.lower import lower
 from onnxshrink.report.record import PassRecord
 from onnxshrink.runtime.shapes import observe_shapes
@@ -94,8 +93,7 @@ def _stand_in(run: Run, step: Pass, level: int, job: Job, note: str) -> Outcome:
         notes = [*outcome.notes, f"{note} In its place, {quick.spec()} ran without the samples."]
         return replace(outcome, notes=notes, steps=outcome.repeating(quick))
     why = "no time left" if is_past(job.deadline) else "nothing shown to be within the budget"
-    untouched = dict.fromkeys((layer.name for layer in find_layers(run.model)), why)
-    return Outcome(run.model, {}, untouched, [f"{note} It changed nothing."], steps=[])
+    return replace(Outcome.unchanged(run.model, why), notes=[f"{note} It changed nothing."])
 
 
 def _after(

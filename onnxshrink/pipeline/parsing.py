@@ -5,11 +5,10 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from importlib.metadata import entry_points
 from typing import TypeAlias
 
 from onnxshrink.contract import Pass, Stage
+from onnxshrink.utils import plugins
 from onnxshrink.utils.errors import UsageError
 
 PassSpec: TypeAlias = str | Pass | Iterable[str | Pass]
@@ -22,7 +21,7 @@ _NEXT_PASS, _NEXT_OPTION = re.compile(r"(?<![\d=]),|,(?!\d)"), re.compile(r":(?!
 
 
 def pass_names() -> list[str]:
-    return sorted(entry_points(group=GROUP).names)
+    return plugins.names(GROUP)
 
 
 def pass_class(name: str) -> type[Pass]:
@@ -33,21 +32,7 @@ def pass_class(name: str) -> type[Pass]:
         close = difflib.get_close_matches(name, names, 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise UsageError(f"Unknown pass {name!r}.{hint} The passes: {', '.join(names)}.")
-    try:
-        found: type[Pass] = entry_points(group=GROUP)[name].load()
-    except Exception as error:  # Any package may offer a pass.
-        raise UsageError(
-            f"The pass {name} cannot be loaded: {error!r}. Reinstall the package that offers it."
-        ) from error
-    return found
-
-
-def installed() -> list[type[Pass]]:
-    """The passes that load. A broken one is an error only where it is asked for."""
-    found = []
-    for name in pass_names():
-        with suppress(UsageError):
-            found.append(pass_class(name))
+    found: type[Pass] = plugins.load(GROUP, name)
     return found
 
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from onnxshrink.data.padding import without_padding
 from onnxshrink.graph.edit import name_of
-from onnxshrink.graph.segment import reads
+from onnxshrink.graph.flow import bottlenecks, dependents
 from onnxshrink.train.batches import DistillationBatch
-from onnxshrink.train.flow import SHAPE_READERS, dependents, ordered
 from onnxshrink.train.student import Student
 
 _MOST_BLOCKS = 24
@@ -26,26 +25,21 @@ def shared_bottlenecks(student: Student, teacher: ir.Model) -> list[list[str]]:
     They come in runs, with no layer inside a run and at least one between two.
     """
     known = {name_of(value) for node in teacher.graph for value in node.outputs}
-    runs = ([name_of(v) for v in run if name_of(v) in known] for run in _bottlenecks(student))
+    runs = ([name_of(v) for v in run if name_of(v) in known] for run in _runs(student))
     return [run for run in runs if run]
 
 
-def _bottlenecks(student: Student) -> Iterator[list[ir.Value]]:
+def _runs(student: Student) -> Iterator[list[ir.Value]]:
     graph, layers = student.graph.model.graph, {layer.node for layer in student.layers}
     varying = dependents(graph, (value for value in graph.inputs if not value.is_initializer()))
     signal = dependents(graph, (v for node in layers for v in node.outputs if v in varying))
-    nodes = [node for node in ordered(graph) if node.op_type not in SHAPE_READERS]
-    last = {value: place for place, node in enumerate(nodes) for value in reads(node)}
-    last |= dict.fromkeys(graph.outputs, len(nodes))
-    live: set[ir.Value] = set()
     run: list[ir.Value] = []
-    for place, node in enumerate(nodes):
+    for node, value in bottlenecks(graph, signal):
         if node in layers:  # The run after the last layer leads to the outputs, and is dropped.
             yield run
             run = []
-        live = {v for v in (*live, *node.outputs) if v in signal and last.get(v, 0) > place}
-        if len(live) == 1:
-            run += [v for v in node.outputs if v in live and not v.is_graph_output()]
+        if value is not None and not value.is_graph_output():
+            run.append(value)
 
 
 @torch.no_grad()

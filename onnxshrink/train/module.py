@@ -9,8 +9,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from onnxshrink.graph.flow import gradient_path
 from onnxshrink.train.constants import store, tensor_of
-from onnxshrink.train.flow import gradient_path
 from onnxshrink.train.program import Program, moved
 from onnxshrink.train.tensors import to_array, to_tensor
 from onnxshrink.utils.errors import DataError, ModelError

@@ -15,13 +15,13 @@ import torch
 from onnx_ir.passes.common import InlinePass
 from torch import Tensor
 
+from onnxshrink.graph.flow import SHAPE_READERS, dependents, gradient_path, nodes, operands, ordered
 from onnxshrink.graph.gelu import match_gelu
 from onnxshrink.graph.segment import reads
 from onnxshrink.train.constants import constants, stored
-from onnxshrink.train.fallback import Fallback, can_fall_back
-from onnxshrink.train.flow import SHAPE_READERS, dependents, gradient_path, nodes, operands, ordered
 from onnxshrink.train.ops import Call, UnsupportedError, bind
 from onnxshrink.train.ops.elementwise import gelu
+from onnxshrink.train.ops.fallback import Fallback, can_fall_back
 from onnxshrink.train.weights import find_scales, find_weights
 from onnxshrink.utils.errors import DataError, ModelError, UsageError
 

@@ -12,9 +12,9 @@ from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
+from onnxshrink.graph.flow import dependents, nodes
 from onnxshrink.layers.layer import TRAINABLE
 from onnxshrink.train.constants import constants, stored, tensor_of
-from onnxshrink.train.flow import dependents, nodes
 from onnxshrink.train.tables import is_table
 from onnxshrink.utils.errors import ModelError
 

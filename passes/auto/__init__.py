@@ -10,7 +10,6 @@ from pydantic import Field
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.core.context import Context
 from onnxshrink.core.settings import Settings
-from onnxshrink.search.clock import Clock
 from onnxshrink.search.driver import CUT_SHORT
 from onnxshrink.search.history import TrialHistory
 from onnxshrink.utils.errors import UsageError
@@ -65,13 +64,11 @@ class Auto(Pass):
         job, settings = context.job, context.job.settings
         if not (job.gated or job.task.lead.default_limit or settings.targeted):
             raise UsageError("auto needs a budget to search within. Give --max-drop a number.")
-        clock = Clock(job)
         # A target is reached whatever that costs, and the gate then has its say.
         aim = None if settings.targeted and not job.gated else context.budget or _UNGATED_AIM
-        inner = Context(job.tracked(clock.track), aim, probed=context.probed)
         history = TrialHistory(model, job)
         trains = can_train(model, context) if self.train is None else self.train
-        state = State(inner, history, clock, trains)
+        state = State(Context(job, aim, probed=context.probed), history, trains)
         notes = []
         try:
             if settings.target_size is not None:

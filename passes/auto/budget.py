@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from onnxshrink.contract import Outcome
-from onnxshrink.pipeline.parsing import installed
+from onnxshrink.pipeline.parsing import GROUP
 from onnxshrink.search.driver import Found, Moves, SearchedPass, gentler, search
 from onnxshrink.search.history import Trial
+from onnxshrink.utils.plugins import installed
 
 from ..prune import Prune
 from ..svd import Svd
@@ -40,7 +41,9 @@ def spend_budget(state: State) -> None:
     room = _SIZE_SHARES[2] if state.for_size else state.room(plain)
     drafts = [(start, plain)]
     # Widths and ranks come last and together, since weighing them takes longest.
-    others = [x() for x in installed() if issubclass(x, SearchedPass) and x not in (Prune, Svd)]
+    others = [
+        x() for x in installed(GROUP) if issubclass(x, SearchedPass) and x not in (Prune, Svd)
+    ]
     for step in (*others, None):
         for draft, trial in drafts[:]:
             if not state.for_size and state.room(trial) < _LEAST_ROOM:

@@ -14,12 +14,11 @@ from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, find_layers
 from onnxshrink.lowering.lower import lower
 from onnxshrink.search import cost_table
-from onnxshrink.search.clock import Clock
 from onnxshrink.search.driver import Moves
 from onnxshrink.search.history import SAME, Trial, TrialHistory
 from onnxshrink.search.tradeoff import TradeoffCurve
 from onnxshrink.train.config import are_few
-from onnxshrink.utils.progress import OutOfTime
+from onnxshrink.utils.progress import OutOfTime, until
 
 from ..finetune import Finetune
 from ..quant import Mode, Quant, Quantizer, parsed
@@ -29,6 +28,9 @@ _SLOW_MACHINE = 4e9  # Multiplies of the original per second, in fitting it.
 _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
 _EFFORT, _EFFORT_ON_FEW = 0.4, 1.2  # Training between two steps, against a usual finetune.
 _GENTLE_BITS = 0.5  # The share of the budget within which a fallback for size chooses its bits.
+_LEAST_RESERVE, _MOST_RESERVE = 0.03, 0.5  # Shares of the time limit that are kept for the end.
+_TIMING = 1.5  # Seconds for timing the last model of the search, and the result.
+_CHECKS_TO_END = 4  # Judging, timing and saving take about this many checks of quality.
 QUICK = Quant().stand_ins()
 
 
@@ -40,17 +42,30 @@ def unfitted(step: Pass, draft: Outcome, job: Job) -> Outcome:
 class State:
     """A *draft* is a float model, and a *trial* its quantized and measured form."""
 
-    def __init__(self, context: Context, history: TrialHistory, clock: Clock, trains: bool) -> None:
-        self.context, self.history, self._clock, self.trains = context, history, clock, trains
+    def __init__(self, context: Context, history: TrialHistory, trains: bool) -> None:
+        self.context = context = replace(
+            context, job=context.job.tracked(until(context.job.track, self._end))
+        )
+        self.history, self.trains = history, trains
+        self._check_seconds = self._quantizing_seconds = 0.0
         self.for_size = context.job.settings.goal == "size"
         #: Whether there are samples, and of every class, so that what they do not use can go.
         self.sees_all = context.for_search().job.calibration is not None
         weights = sum(layer.layout.size for layer in find_layers(history.start.model))
         self.few_samples = are_few(context.job.calibration, weights)
         self.fallbacks: list[Fallback] = []  #: Gentler drafts, for when the test split refuses.
-        self._quantizing_seconds = 0.0
         self._quantizer: Quantizer | None = None
         self._quick = list(QUICK)
+
+    def _end(self) -> float:
+        """The moment at which the search must end, to leave time for the verdict and the report."""
+        job, limit = self.context.job, self.context.job.settings.time_limit
+        more = max(len(job.test.samples) / len(job.validation.samples), 1)
+        reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit) + _TIMING
+        return job.deadline - min(reserve, _MOST_RESERVE * limit)
+
+    def _left(self) -> float:
+        return self._end() - time.monotonic()
 
     def share_of(self, drop: float) -> float:
         """A share of the run's budget, as a share of what the search aims at."""
@@ -69,18 +84,18 @@ class State:
         return self._quantizer.widths, self._quantizer.error_in_budget
 
     def leaving_time_to_quantize(self, share: float) -> Context:
-        end = time.monotonic() + self._clock.left() - 1.5 * self._quantizing_seconds
+        end = self._end() - 1.5 * self._quantizing_seconds
         return replace(self.context.share(share), job=self.context.job.until(end))
 
     def need_time_for_a_step(self) -> None:
-        if self._clock.left() < 3 * self._quantizing_seconds:
+        if self._left() < 3 * self._quantizing_seconds:
             raise OutOfTime
 
     def secure_a_result(self) -> None:
         """Quantize without calibration first, if time may run out before a calibrated result."""
         samples = self.context.calibration_samples()
         work = self.context.job.work * len(samples) * samples.fill() if samples else 0
-        if work / _SLOW_MACHINE > self._clock.left() / 2:
+        if work / _SLOW_MACHINE > self._left() / 2:
             self._quickly()
 
     def _quickly(self) -> None:
@@ -91,7 +106,7 @@ class State:
     def measure(self, quantized: Outcome) -> Trial:
         start, budget = time.monotonic(), self.context.budget
         drop = self.context.spent(quantized.model)
-        self._clock.saw_check(time.monotonic() - start)
+        self._check_seconds = max(self._check_seconds, time.monotonic() - start)
         return self.history.enter(quantized, drop, budget is None or drop <= _OVERSHOOT * budget)
 
     def thinning(self, draft: Outcome, trial: Trial) -> Moves[Any]:
@@ -109,7 +124,7 @@ class State:
         return moves.curve.errors[point], self.context.spent(moves.at(point).model)
 
     def train(self, draft: Outcome) -> Outcome:
-        seconds = max(0.7 * (self._clock.left() - 1.5 * self._quantizing_seconds), 1e-3)
+        seconds = max(0.7 * (self._left() - 1.5 * self._quantizing_seconds), 1e-3)
         effort = _EFFORT_ON_FEW if self.few_samples else _EFFORT
         outcome = Finetune(time=seconds).train(draft.model, self.context, effort)
         if not outcome.changed:

@@ -21,7 +21,7 @@ from onnxshrink.search.cost_table import CostTable
 from onnxshrink.search.driver import Moves
 from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
 
-from ..prune import EFFORT, Prune, Widths
+from ..prune import EFFORT, Prune, PruningAnalysis, amounts
 from ..svd import FactorizableWeight, RankProbes, Svd, cheaper, find_targets
 
 #: Units kept by each group, and the rank of each layer, 0 if it is whole. Keys tell them apart.
@@ -48,12 +48,13 @@ class SearchSpace:
             and not any(layer.name in unreached for layer in target.readers)
         }
         calibrator = RankProbes(draft.model, self._targets, context, EFFORT)
-        self._widths = widths = Widths(draft.model, context, calibrator)
+        self._analysis = analysis = PruningAnalysis.of(draft.model, context)
+        rankings, self._prune = Prune().ranked(analysis, context.share(1), True, calibrator)
         calibrator.catch_up()
-        self._groups = {_WIDTH + group.name: group for group in widths.analysis.groups}
+        self._groups = {_WIDTH + group.name: group for group in analysis.groups}
         self._errors = {
-            _WIDTH + name: {count: errors[count] for count in _few(list(errors))}
-            for name, errors in widths.errors.items()
+            _WIDTH + name: {count: rankings[name].error(count) for count in _few(counts)}
+            for name, counts in amounts.options(analysis, cost.ALIGNMENT, branches=True).items()
         }
         for name, target in self._targets.items():
             lost = calibrator.errors[name]
@@ -88,7 +89,7 @@ class SearchSpace:
             inputs, outputs = self._targets[name].sides
             work = width * (inputs * sides[0] + outputs * sides[1]) / (inputs * outputs)
             extra = costs.node + costs.outputs.get(name, 0.0) * width / outputs
-            extra += 2 * costs.element * width * cost.positions(layer, self._widths.analysis.shapes)
+            extra += 2 * costs.element * width * cost.positions(layer, self._analysis.shapes)
         return (
             costs.products.get(name, 0.0) * work + costs.outputs.get(name, 0.0) * sides[1] + extra
         )
@@ -131,7 +132,7 @@ class SearchSpace:
         shape, draft, context = plan[ALL], self._draft, self._context
         widths = {group.name: shape[key] for key, group in self._groups.items()}
         if any(shape[key] < group.size for key, group in self._groups.items()):
-            draft = draft.then(Prune(), self._widths.build(widths))
+            draft = draft.then(Prune(), self._prune(widths))
         left = find_targets(draft.model, context)[0]
         splits: dict[str, int | str] = {
             name: width

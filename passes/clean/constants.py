@@ -9,7 +9,7 @@ from itertools import chain
 import onnx_ir as ir
 from onnxscript.optimizer import fold_constants_ir
 
-from onnxshrink.graph.edit import Editor, is_constant, is_op, name_of, remove_unused
+from onnxshrink.graph.edit import Editor, in_main_graph, is_constant, is_op, name_of, remove_unused
 from onnxshrink.graph.expressions import NEVER_FOLDED, SMALL, computing, constant_expressions
 from onnxshrink.graph.paging import LARGE
 from onnxshrink.io.models import is_big
@@ -57,7 +57,7 @@ def _fold_nodes(model: ir.Model) -> None:
     most = LARGE if is_big(model) else math.inf
 
     def should_fold(node: ir.Node) -> bool:
-        if node.graph is model.graph and any(most < _bytes(value) for value in node.outputs):
+        if in_main_graph(node, model) and any(most < _bytes(value) for value in node.outputs):
             return False
         # onnxscript computes these operators as opset 13 defines them, whatever the model's opset.
         redefined = opset(model) < 13 and is_op(node, "Softmax", "LogSoftmax", "Hardmax")

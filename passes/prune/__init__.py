@@ -10,6 +10,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 from pydantic import Field
 
+from onnxshrink.calibration.layerwise import LayerwiseCalibrator
 from onnxshrink.contract import Outcome
 from onnxshrink.core.context import UNSEEN, Context
 from onnxshrink.io.models import tensor_bytes
@@ -22,9 +23,8 @@ from .analysis import PruningAnalysis
 from .probe import calibrate
 from .rebuild import rebuild
 from .scores import EFFORT, Rankings, Score, rank
-from .widths import Widths
 
-__all__ = ["EFFORT", "Prune", "Widths"]
+__all__ = ["EFFORT", "Prune", "PruningAnalysis", "amounts"]
 
 #: The share of the channels that is kept when no budget can decide.
 DEFAULT_KEEP = 0.6
@@ -74,7 +74,7 @@ class Prune(SearchedPass):
         analysis = _analysis(model, context)
         if not analysis.groups or context.for_search().job.calibration is None:
             return Moves.none(_unchanged(model, analysis, context))
-        rankings, build = self._ranked(analysis, context, probed=True)
+        rankings, build = self.ranked(analysis, context, probed=True)
         if self.scope == "model":
             return Moves(
                 amounts.curve(analysis, rankings, context, self.align, self.branches), build
@@ -96,9 +96,9 @@ class Prune(SearchedPass):
             return _unchanged(model, analysis, context)
         if self.plan is not None:
             plan = amounts.planned(analysis, self.plan)
-            return self._ranked(analysis, context, probed=False)[1](plan)
+            return self.ranked(analysis, context, probed=False)[1](plan)
         keep, even = self.keep or DEFAULT_KEEP, blind or self.scope == "layer"
-        rankings, build = self._ranked(analysis, context, probed=not even)
+        rankings, build = self.ranked(analysis, context, probed=not even)
         if even:
             plan = amounts.even(analysis, keep, self.align)
         else:
@@ -116,14 +116,18 @@ class Prune(SearchedPass):
         by_default: Score = "l1" if context.job.calibration is None else "error"
         return by_default if self.score in ("auto", "error") else self.score
 
-    def _ranked(
-        self, analysis: PruningAnalysis, context: Context, probed: bool
+    def ranked(
+        self,
+        analysis: PruningAnalysis,
+        context: Context,
+        probed: bool,
+        calibrator: LayerwiseCalibrator | None = None,
     ) -> tuple[Rankings, Callable[[Plan[int]], Outcome]]:
         """The order of each group's units, and what carries out a plan in that order.
 
         Only ``probed`` rankings have errors that compare from group to group.
         """
-        ranked = rank(analysis, score := self._score(context), context)
+        ranked = rank(analysis, score := self._score(context), context, calibrator)
         if probed:
             rankings = context.once("rankings", lambda: calibrate(analysis, ranked, context))
         else:

@@ -49,9 +49,13 @@ class Tokens(SearchedPass):
     def moves(self, model: ir.Model, context: Context) -> Moves[float]:
         stream, job = find_stream(model, context), context.job
         if isinstance(stream, str) or job.settings.goal == "size":
-            return Moves.none(_unchanged(model, stream if isinstance(stream, str) else _NO_SMALLER))
+            return Moves.none(
+                Outcome.unchanged(model, stream if isinstance(stream, str) else _NO_SMALLER)
+            )
         if context.for_search().job.calibration is None:
-            return Moves.none(_unchanged(model, _NO_DATA if job.calibration is None else UNSEEN))
+            return Moves.none(
+                Outcome.unchanged(model, _NO_DATA if job.calibration is None else UNSEEN)
+            )
         amounts = Amounts(stream)
         curve = amounts.curve(context, for_speed=True)
         return Moves(curve, lambda plan: _build(model, stream, amounts.counts(plan)), _FIRST_GUESS)
@@ -62,7 +66,7 @@ class Tokens(SearchedPass):
         stream = find_stream(model, context)
         self.check_plan(() if isinstance(stream, str) else stream.points)
         if isinstance(stream, str):
-            return _unchanged(model, stream)
+            return Outcome.unchanged(model, stream)
         amounts = Amounts(stream)
         if self.plan is not None:
             return _build(model, stream, amounts.planned(self.plan))
@@ -76,14 +80,9 @@ class Tokens(SearchedPass):
         return outcome
 
 
-def _unchanged(model: ir.Model, reason: str) -> Outcome:
-    untouched = dict.fromkeys((layer.name for layer in find_layers(model)), reason)
-    return Outcome(model, untouched=untouched, plan={})
-
-
 def _build(model: ir.Model, stream: Stream, counts: Plan[int]) -> Outcome:
     if not counts:
-        return _unchanged(model, "no merge pays within the amount or the budget")
+        return Outcome.unchanged(model, "no merge pays within the amount or the budget")
     changed = {
         layer.name: f"{count} of {stream.flow.count} tokens"
         for point, count in counts.items()

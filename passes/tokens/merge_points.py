@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.core.context import EXCLUDED, Context
 from onnxshrink.graph.edit import constant, is_op, name_of, required
-from onnxshrink.graph.segment import reads
+from onnxshrink.graph.flow import bottlenecks, dependents
 from onnxshrink.graph.symbolic import SymbolicShapes
 from onnxshrink.io.opset import opset
 from onnxshrink.layers.layer import Layer, find_layers
@@ -83,8 +82,9 @@ def _candidates(model: ir.Model) -> list[ir.Value] | str:
         value.shape is not None and all(isinstance(size, int) for size in value.shape[1:])
         for value in model.graph.inputs
     )
-    for node, bottleneck in _bottlenecks(model.graph):
-        attended |= is_op(node, "Softmax")
+    data = dependents(model.graph, model.graph.inputs)
+    for node, bottleneck in bottlenecks(model.graph, data):
+        attended |= is_op(node, "Softmax") and node.outputs[0] in data
         shape = shapes.of(bottleneck)
         count = shape[1].number if shape is not None and len(shape) == 3 else None
         unsuited = (shape is not None and len(shape) != 3) or (count and count < _FEWEST_TOKENS)
@@ -94,27 +94,6 @@ def _candidates(model: ir.Model) -> list[ir.Value] | str:
     if not found:
         return _BYPASSED
     return [value for value, steady in found if steady] or "the number of tokens is not fixed"
-
-
-def _data(graph: ir.Graph) -> tuple[set[ir.Value], list[ir.Node]]:
-    """The values that depend on more of the inputs than their shapes, and their producers."""
-    values, nodes = set(graph.inputs), []
-    for node in graph:
-        if not is_op(node, "Shape", "Size") and values.intersection(reads(node)):
-            values.update(node.outputs)
-            nodes.append(node)
-    return values, nodes
-
-
-def _bottlenecks(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value | None]]:
-    """Each node that works on data, with its result if no other data is needed after it."""
-    data, nodes = _data(graph)
-    last = {value: place for place, node in enumerate(nodes) for value in reads(node)}
-    last |= dict.fromkeys(graph.outputs, len(nodes))
-    live = data.intersection(graph.inputs)
-    for place, node in enumerate(nodes):
-        live = {value for value in (*live, *node.outputs) if last.get(value, 0) > place}
-        yield node, node.outputs[0] if live == {node.outputs[0]} else None
 
 
 def _obstacle(
@@ -127,7 +106,7 @@ def _obstacle(
     if any(layer.weight.dtype != ir.DataType.FLOAT for layer in behind):
         return "not float32"
     masks = [required(n, flow.masks[name_of(n)]) for n in model.graph if n.name in flow.masks]
-    if _data(model.graph)[0].intersection(masks):
+    if dependents(model.graph, model.graph.inputs).intersection(masks):
         return _BYPASSED
     arrays = [array for mask in masks if (array := constant(mask)) is not None]
     if computed := [mask for mask in dict.fromkeys(masks) if constant(mask) is None]:

@@ -243,7 +243,7 @@ def test_a_third_party_adds_a_metric(monkeypatch):
     monkeypatch.setitem(sys.modules, "a_package", Peak)
     places = {"peak": "a_package", "broken": "a_missing_package:Broken"}
     points = EntryPoints(EntryPoint(name, place, catalog.GROUP) for name, place in places.items())
-    monkeypatch.setattr(catalog, "entry_points", lambda group: points)
+    monkeypatch.setattr("onnxshrink.utils.plugins.entry_points", lambda group: points)
     model, data = stack(), samples(200)
     for metric in ("peak", Peak()):
         result = onnxshrink.optimize(model, "svd,quant", data=data, eval_data=data, metric=metric)

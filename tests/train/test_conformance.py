@@ -13,8 +13,8 @@ pytest.importorskip("torch")
 
 import torch
 
+from onnxshrink.graph.flow import nodes
 from onnxshrink.train.constants import stored
-from onnxshrink.train.flow import nodes
 from onnxshrink.train.module import GraphModule
 from onnxshrink.train.ops import OPERATORS, UnsupportedError, bind
 from onnxshrink.train.tensors import to_tensor

@@ -48,6 +48,19 @@ def dependents(
     return found
 
 
+def bottlenecks(
+    graph: ir.Graph, signal: set[ir.Value]
+) -> Iterator[tuple[ir.Node, ir.Value | None]]:
+    """Each node, with its result if that is the only value of ``signal`` still needed after it."""
+    order = [node for node in ordered(graph) if node.op_type not in SHAPE_READERS]
+    last = {value: place for place, node in enumerate(order) for value in reads(node)}
+    last |= dict.fromkeys(graph.outputs, len(order))
+    live = signal.intersection(graph.inputs)
+    for place, node in enumerate(order):
+        live = {v for v in (*live, *node.outputs) if v in signal and last.get(v, 0) > place}
+        yield node, next((v for v in node.outputs if live == {v}), None)
+
+
 def gradient_path(graph: ir.Graph, weights: Iterable[ir.Value]) -> set[ir.Node]:
     """The nodes that a gradient crosses on its way from the graph's outputs to `weights`."""
     carrying = dependents(graph, weights, _is_continuous)
