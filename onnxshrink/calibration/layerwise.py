@@ -1,4 +1,4 @@
-"""Gathering each layer's moments in one walk through a model that is being compressed."""
+"""Gathering each layer's moments in order, as GPTQ does, while the model is being compressed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,14 @@ from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.calibration.recurrent_steps import step_inputs
 from onnxshrink.data.padding import draw_positions
 from onnxshrink.data.samples import Samples
-from onnxshrink.graph.edit import is_constant, is_op, other_input, required, sole_reader
+from onnxshrink.graph.edit import (
+    in_main_graph,
+    is_constant,
+    is_op,
+    other_input,
+    required,
+    sole_reader,
+)
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, Layer, layers_by_name
 from onnxshrink.layers.recurrent import Gates, gates_of
@@ -24,16 +31,16 @@ MAX_FAN_IN = 16384
 _ROWS_PER_INPUT, _LEAST_ROWS = 8, 16384
 
 
+def is_observable(layer: Layer, model: ir.Model) -> bool:
+    """Whether samples can show all inputs that the layer's weight is applied to."""
+    return in_main_graph(layer.node, model) and not layer.shared and not is_constant(layer.input)
+
+
 def can_fit(layer: Layer, model: ir.Model) -> bool:
-    """Whether a walk can gather this layer's moments. A recurrent one must come as ``Gates``."""
+    """Whether the layer's moments can be gathered. A recurrent layer must come as ``Gates``."""
     plain = layer.kind in (Kind.DENSE, Kind.CONV)
-    return (
-        (layer.bias_is_stored if isinstance(layer, Gates) else plain)
-        and layer.node.graph is model.graph
-        and not layer.shared
-        and not is_constant(layer.input)
-        and layer.layout.fan_in <= MAX_FAN_IN
-    )
+    fits = layer.bias_is_stored if isinstance(layer, Gates) else plain
+    return fits and is_observable(layer, model) and layer.layout.fan_in <= MAX_FAN_IN
 
 
 class LayerwiseCalibrator:
@@ -54,7 +61,7 @@ class LayerwiseCalibrator:
         self._current = ActivationCache(model, samples, self._reference)
 
     def moments(self, layer: Layer, kept: Array | None = None) -> Moments | None:
-        """None if the layer saw no finite input.
+        """The moments of the layer's inputs and wanted outputs; None if no input was finite.
 
         ``kept`` marks the output channels of the reference that the layer still has.
         """
@@ -74,9 +81,8 @@ class LayerwiseCalibrator:
         """How often each row of an embedding table is looked up, padding left out."""
         counts = np.zeros(layer.layout.channels)
         for rows, mask in zip(*self._current.fetch(layer.input), self._current.masks, strict=True):
-            np.add.at(
-                counts, rows[mask] if mask is not None and mask.shape == rows.shape else rows, 1
-            )
+            padded = mask is not None and mask.shape == rows.shape
+            np.add.at(counts, rows[mask] if padded else rows, 1)
         return counts
 
     def _rows(self, layer: Layer, kept: Array | None) -> Iterator[tuple[Array, Array]]:
@@ -101,7 +107,7 @@ class LayerwiseCalibrator:
         return draw
 
     def _gate_rows(self, layer: Gates, kept: Array | None) -> Iterator[tuple[Array, Array]]:
-        """R is fitted on the reference's states: the model's own change with the fit."""
+        """The rows of a recurrent matrix. R gets the reference's states, which no fit changes."""
         twin, draw = gates_of(self._twins[layer.name]), self._drawing(layer)
         matrix, bias = twin.matrix(), twin.bias()[:, None]
         if kept is not None:
@@ -154,6 +160,6 @@ class LayerwiseCalibrator:
         skip = source = other_input(add, value)
         while (node := source.producer()) and fake_quant.is_simulated(node):
             source = required(node, 0)
-        # A node that the walk itself has added stands in for a layer that came earlier.
+        # A node that was added during calibration stands in for a layer that came earlier.
         ahead = node is None or self._places.get(node, -1) < self._places[layer.node]
         return skip if ahead and not skip.is_initializer() else None

@@ -34,6 +34,11 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
+def in_main_graph(node: ir.Node, model: ir.Model) -> bool:
+    """False inside an If, Loop or Scan, where no tensor can be observed or calibrated."""
+    return node.graph is model.graph
+
+
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """An optional input of a node."""
     return node.inputs[index] if index < len(node.inputs) else None
@@ -71,6 +76,13 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
         return None
     node = next(iter(uses)).node
     return node if node.graph is value.graph else None
+
+
+def producer_before(value: ir.Value, *skipped: str) -> ir.Node | None:
+    """The node that makes ``value``, looking back through the first input of these operators."""
+    while (node := value.producer()) is not None and is_op(node, *skipped):
+        value = required(node, 0)
+    return node
 
 
 def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
@@ -173,7 +185,7 @@ class Editor:
         return node.outputs[0]
 
     def replace(self, old: ir.Value, new: ir.Value, keep: Iterable[ir.Node | None] = ()) -> None:
-        """Let ``new`` take over the readers, name and shape of ``old``, a node's output.
+        """Let ``new`` take over the readers, name and shape of ``old``, which is no input.
 
         The nodes in ``keep``, and the producer of ``new``, go on reading ``old``.
         """
@@ -185,6 +197,8 @@ class Editor:
             for index, output in enumerate(old.graph.outputs):
                 if output is old:
                     old.graph.outputs[index] = new
+        if old.is_initializer() and old.graph is not None:
+            old.graph.initializers.pop(name_of(old))
         old.name, new.name = new.name, old.name
         new.type, new.shape = old.type, None if old.shape is None else old.shape.copy()
 

@@ -26,16 +26,16 @@ FUSED_PRODUCTS = (
 )
 #: Channel counts at which both the float and the integer kernels run at full speed.
 ALIGNMENT = 16
-#: Starting any operator.
+#: The time that starting any operator takes.
 NODE = 30_000
-#: Converting one element between float and integer, with the change of layout around a Conv.
+#: The time to quantize or dequantize one element, with the change of layout around a Conv.
 CONVERSION = 18
 _INTEGER_SPEEDUP = 2.2
-_READ_FLOAT, _READ_INTEGER = 6, 1.7  # Fetching a weight, however few times it is used.
+_READ_FLOAT, _READ_INTEGER = 6, 1.7  # The time to fetch a weight, however little it is used.
 _CHANNEL_SCALE = 350  # Integer kernels work out each channel's scale in every run.
-_REQUANTIZE = 8  # Per output element.
+_REQUANTIZE = 8  # The time to requantize one output element.
 _GATHER_TAP = 300  # A grouped integer convolution copies each tap of each group.
-_DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Per multiply: these are bound by memory.
+_DEPTHWISE_FLOAT, _DEPTHWISE_INTEGER = 4.0, 3.0  # Memory bandwidth sets these times per multiply.
 
 
 def elements(value: ir.Value, shapes: Shapes) -> int:
@@ -49,7 +49,7 @@ def multiplies(model: ir.Model, shapes: Shapes) -> int:
 
 
 def node_multiplies(node: ir.Node, shapes: Shapes) -> int:
-    """Of a standard operator, or of one of onnxruntime's own."""
+    """The multiply-adds of one node, be it a standard operator or one of onnxruntime's own."""
 
     def shape(index: int) -> tuple[int, ...]:
         return shapes.get(name_of(required(node, index)), (0, 0))
@@ -77,17 +77,11 @@ def weighted_products(model: ir.Model) -> int:
     """How many nodes multiply by stored weights, be they float or already quantized."""
 
     def counts(node: ir.Node) -> bool:
-        sources = [value.producer() for value in node.inputs if value is not None]
-        restored = any(
-            is_op(source, "DequantizeLinear") and is_constant(source.inputs[0])
-            for source in sources
-            if source is not None
-        )
-        if is_op(node, "MatMul", "Gemm", "Conv") and restored:
+        sources = filter(None, (value.producer() for value in node.inputs if value is not None))
+        restored = any(is_op(x, "DequantizeLinear") and is_constant(x.inputs[0]) for x in sources)
+        if node.op_type in INTEGER_KERNELS or (restored and is_op(node, "MatMul", "Gemm", "Conv")):
             return True
-        return node.op_type in INTEGER_KERNELS or (
-            bool(layers_of(node)) and "Gather" not in node.op_type
-        )
+        return bool(layers_of(node)) and "Gather" not in node.op_type
 
     return sum(map(counts, model.graph.all_nodes()))
 
@@ -119,6 +113,5 @@ def integer_time(layer: Layer, shapes: Shapes) -> float:
     time = NODE + max(rate * count, _READ_INTEGER) * layout.size
     time += (_REQUANTIZE * count + _CHANNEL_SCALE) * layout.channels
     if layout.groups > 1 and not layer.depthwise:
-        taps = layout.fan_in // layout.shape[layout.axes[-1]]
-        time += _GATHER_TAP * count * layout.groups * taps
+        time += _GATHER_TAP * count * layout.groups * math.prod(layout.kernel)
     return time

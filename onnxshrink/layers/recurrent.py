@@ -15,20 +15,21 @@ from onnxshrink.graph.edit import (
     operand,
     required,
 )
-from onnxshrink.layers.layer import Layer
+from onnxshrink.layers.layer import TRAINABLE, Layer
 from onnxshrink.utils.arrays import Array
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 #: Inputs of the recurrent operators.
 INPUT_MATRIX, STATE_MATRIX, BIAS, LENGTHS, HIDDEN, CELL, PEEPHOLES = range(1, 8)
-_SLOPES = {"sigmoid": 0.25, "hardsigmoid": 0.2}  # At zero. The other activations have about 1.
+#: The slopes of activations at zero. All others have a slope of about 1.
+_SLOPES = {"sigmoid": 0.25, "hardsigmoid": 0.2}
 
 
 class Gates(Layer):
     """W on the input, or R on the previous state, with its half of the bias.
 
     Its matrix is ``(directions, inputs, gates x units)``: each direction is a group. Its output
-    is no tensor of the graph, so only ``Walk.moments`` can see it.
+    is no tensor of the graph, so only ``LayerwiseCalibrator.moments`` can see it.
     """
 
     @property
@@ -56,7 +57,7 @@ class Gates(Layer):
     def slopes(self) -> Array:
         """For each gate, how much of an error passes through its activation."""
         names = self.node.attributes.get_strings("activations") or ("Sigmoid", "Tanh")
-        chosen = [names[0]] * (self.gates - 1) + [names[self.gates > 1]]
+        chosen = [names[0]] * (self.gates - 1) + [names[1 if self.gates > 1 else 0]]
         return np.array([_SLOPES.get(name.lower(), 1) for name in chosen], np.float32)
 
     @property
@@ -113,7 +114,7 @@ def store(editor: Editor, layer: Layer, array: Array, suffix: str) -> ir.Value:
     weight = layer.weight
     array = array.astype(content(weight).dtype)
     part = editor.constant(weight.graph, array, name_of(weight) + suffix)
-    part.meta["trainable"] = True
+    TRAINABLE.set(part, True)
     return part
 
 

@@ -1,4 +1,4 @@
-"""A large weight of a big model, some output channels at a time.
+"""Processing a large weight of a big model in slices of output channels, to save memory.
 
 The work on a weight takes several copies of it, for which memory has no room if that one weight
 is much of the model, as an embedding table often is.
@@ -14,17 +14,17 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from onnxshrink.graph.edit import content
-from onnxshrink.graph.paging import is_marked
+from onnxshrink.graph.paging import IN_BIG_MODEL
 from onnxshrink.layers.layout import Layout
 from onnxshrink.solve.grids import QuantParams
 from onnxshrink.utils.arrays import Array
 
-#: The entries of a slice.
+#: The number of weights in one slice.
 ENTRIES = 1 << 22
 
 
 def is_sliced(weight: ir.Value, layout: Layout) -> bool:
-    return is_marked(weight.graph) and layout.groups == 1 and layout.size > ENTRIES
+    return IN_BIG_MODEL.get(weight.graph) and layout.groups == 1 and layout.size > ENTRIES
 
 
 def map_channels(

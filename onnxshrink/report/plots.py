@@ -7,17 +7,14 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
+from onnxshrink.contract import Point
 from onnxshrink.report.wording import printable
-
-if TYPE_CHECKING:
-    from onnxshrink.contract import Point
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9730d", "#8a929c"
 _WIDE = 30  # Costs that differ by more than this factor get a logarithmic axis.
@@ -50,7 +47,7 @@ def _svg(height: float, draw: Callable[[Figure], None]) -> str:
 
 
 def _label(text: str) -> str:
-    """Long names differ at their ends."""
+    """A printable label. A long name keeps its end, where names differ."""
     text = printable(text)
     return text if len(text) <= _LONGEST_LABEL else f"…{text[1 - _LONGEST_LABEL :]}"
 
@@ -82,7 +79,8 @@ def frontier(
                 axes.plot(*place, "o", color=_BLUE, ms=5)
             axes.annotate(str(number), place, (5, 5), textcoords="offset points", fontsize=8)
         for point, marker in zip(others, cycle("sD^vPX<>"), strict=False):
-            name = _label(point.label).replace("_", "\N{ZERO WIDTH SPACE}_", 1)  # Or it is hidden.
+            # matplotlib leaves a label out of the legend if it starts with an underscore.
+            name = _label(point.label).replace("_", "\N{ZERO WIDTH SPACE}_", 1)
             axes.plot(cost(point), point.drop, marker, color="#4a525c", ms=6, label=name)
         if limit is not None:
             axes.axhline(limit, color="#b42318", ls="--", lw=1, label=f"limit {limit:g}")

@@ -18,7 +18,7 @@ from onnxshrink.runtime.session import Loaded, Session, read_dump
 from onnxshrink.utils.arrays import Feed
 
 _LEAST_RUNS, _MOST_RUNS = 3, 50
-_MOST_EVENTS = 20_000  # Each takes about a kilobyte of JSON.
+_MOST_EVENTS = 20_000  # Each event of the profiler takes about a kilobyte of JSON.
 _SUFFIX = "_kernel_time"
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
 
@@ -31,7 +31,7 @@ class NodeTime:
 
     name: str
     operator: str
-    seconds: float  #: Per run of the model. An If or a Loop does not count the nodes in it.
+    seconds: float  #: The time per run of the model. An If or a Loop leaves out the nodes in it.
     outputs: tuple[str, ...]
 
 
@@ -62,14 +62,8 @@ def profile(model: ir.Model, feed: Feed, threads: int, seconds: float = 0.3) -> 
         optimized = read_dump(dump)
     outputs = {node.name: tuple(map(name_of, node.outputs)) for node in optimized.graph.all_nodes()}
     first, *rest = _runs(events)
-    nodes = [
-        NodeTime(
-            *key[:2],
-            1e-6 * min(run[key] for run in rest or [first]),
-            outputs.get(key[0], ()),
-        )
-        for key in first
-    ]
+    least = {key: 1e-6 * min(run[key] for run in rest or [first]) for key in first}
+    nodes = [NodeTime(*key[:2], least[key], outputs.get(key[0], ())) for key in first]
     return Profile(nodes, Loaded.of(optimized))
 
 

@@ -1,4 +1,4 @@
-"""Grids: the values that a weight may take, ``r = S(q - Z)``.
+"""Quantization grids: the values that a weight may take, ``r = S(q - Z)``.
 
 **The pair rule.** On x86 without VNNI, the kernels for uint8 activations and int8 weights add the
 products of rows ``2j`` and ``2j + 1`` in int16, and clamp. Since ``255 * 128 < 2**15``, no input
@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
-from onnxshrink.utils.arrays import Array
+from onnxshrink.utils.arrays import Array, ArrayOrTensor
 
 #: Takes row ``k`` of a matrix, as ``(groups, outputs)``, to the grid. Each row is asked for once.
 Snap: TypeAlias = Callable[[int, Array], Array]
@@ -115,10 +115,16 @@ class QuantParams:
 
 
 def whole_blocks(matrix: Array, block: int) -> Array:
-    """With rows of zeros that fill the last block."""
+    """The matrix, padded with rows of zeros to a whole number of blocks."""
     return np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block), (0, 0)])
 
 
-def pairs(matrix: Array) -> tuple[Array, Array]:
+def bias_codes(bias: ArrayOrTensor, step: ArrayOrTensor, bits: int = 32) -> ArrayOrTensor:
+    """A bias as the whole multiples of ``step`` that an integer kernel adds to its sums."""
+    return cast(ArrayOrTensor, (bias / step).round().clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+
+
+def pairs(matrix: ArrayOrTensor) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+    """Views of the even and the odd rows that the pair rule binds."""
     end = matrix.shape[1] // 2 * 2
     return matrix[:, 0:end:2], matrix[:, 1:end:2]

@@ -11,31 +11,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnxshrink.data.labels import IGNORED, class_labels
-from onnxshrink.data.padding import real_rows
+from onnxshrink.data.padding import real_rows, without_padding
 from onnxshrink.data.samples import Batch
 from onnxshrink.evaluation.metrics.error import Error
 from onnxshrink.evaluation.pairs import Pair
 from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.tensors import to_array
 
-#: Takes the student's value, the teacher's in the same shape, and their lesson.
+#: Takes the student's value, the teacher's in the same shape, and their batch.
 Loss: TypeAlias = Callable[[Tensor, Tensor, DistillationBatch], Tensor]
 
 _MASKED = 1e30
 _LEAST_VARIANCE = 1e-20  # Below this, a value is constant.
 
 
-def real_part(value: Tensor, batch: DistillationBatch) -> Tensor:
-    """The rows of the real tokens if the value runs over tokens; else all of it."""
-    real = real_rows(batch.mask, tuple(value.shape))
-    if real is None:
-        return value
-    return value.reshape(len(real), -1)[torch.from_numpy(real).to(value.device)]
-
-
 def _unmasked(actual: Tensor, expected: Tensor, batch: DistillationBatch) -> tuple[Tensor, Tensor]:
-    """Both without padding, and zero where the teacher has a mask's infinity."""
-    actual, expected = real_part(actual, batch), real_part(expected, batch)
+    """Both values without padding, and zero where the teacher has a mask's infinity."""
+    actual, expected = without_padding(actual, batch.mask), without_padding(expected, batch.mask)
     if expected.sum().abs() < _MASKED:
         return actual, expected
     usable = expected.abs() < _MASKED
@@ -54,7 +46,7 @@ class SquaredError:
 
     @classmethod
     def fit(cls, metric: Error, batches: Sequence[DistillationBatch]) -> SquaredError:
-        """With the metric's own spreads, along the axis on which they differ most."""
+        """The loss with the metric's own variances, along the axis on which they differ most."""
         pairs, target = [], batches[0].targets[metric.output]
         for batch in batches:
             feed = {name: to_array(value) for name, value in batch.inputs.items()}
@@ -94,7 +86,7 @@ def cosine_error(
 
 
 def classes_last(scores: Tensor, axis: int | None) -> Tensor:
-    """Without an axis of classes, each entry is one score for two."""
+    """The scores with classes last. Without a class axis, each entry is one binary score."""
     return scores[..., None] if axis is None else scores.movedim(axis, -1)
 
 
@@ -111,13 +103,13 @@ class SoftLabels:
     temperature: float
     alpha: float
     probabilities: tuple[bool, bool]  #: Whether the student gives them, and the teacher.
-    axis: int | None = -1  #: Of the classes.
+    axis: int | None = -1  #: The axis of the classes.
 
     def __call__(self, actual: Tensor, expected: Tensor, batch: DistillationBatch) -> Tensor:
         scores = (classes_last(each, self.axis) for each in (actual, expected))
         both = list(map(_logits, scores, self.probabilities))
         shape = tuple(both[0].shape)
-        student, teacher = (real_part(logits, batch).reshape(-1, shape[-1]) for logits in both)
+        student, teacher = (without_padding(x, batch.mask).reshape(-1, shape[-1]) for x in both)
         new, old = ((logits / self.temperature).log_softmax(1) for logits in (student, teacher))
         soft = self.temperature**2 * _mean((old.exp() * (old - new)).sum(1))
         if batch.labels is None or not self.alpha:

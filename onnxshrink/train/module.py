@@ -9,8 +9,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from onnxshrink.graph.flow import gradient_path
 from onnxshrink.train.constants import store, tensor_of
-from onnxshrink.train.flow import gradient_path
 from onnxshrink.train.program import Program, moved
 from onnxshrink.train.tensors import to_array, to_tensor
 from onnxshrink.utils.errors import DataError, ModelError
@@ -102,7 +102,7 @@ class GraphModule(nn.Module):
         return self._program.model
 
     def weight_of(self, constant: ir.Value) -> Weight | None:
-        """What stands for a constant of `model`, if that is trained."""
+        """The `Weight` that stands for a constant of `model`, or None if that is not trained."""
         return self._by_origin.get(id(constant))
 
     def can_learn(self) -> bool:

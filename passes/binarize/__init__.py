@@ -25,11 +25,10 @@ from onnxshrink.utils.errors import UsageError
 from onnxshrink.utils.torchrun import agreed
 
 from .. import gridding
-from ..biases import round_bias
 from . import activations
 
-_SMALL_END = 0.02  # Of all weights.
-_HEADROOM = 1.5  # On the range of a binary Conv's output, which training will move.
+_SMALL_END = 0.02  # A first or last layer with less than this share of all weights keeps 8 bits.
+_HEADROOM = 1.5  # A binary Conv's output range is widened by this, as training will move it.
 
 
 class Binarize(Pass):
@@ -74,7 +73,7 @@ class Binarize(Pass):
                 "converted. Export it at that opset or later, or leave out activations=true."
             )
         weights, untouched = gridding.float_weights(model, context)
-        outcome = Outcome(model, untouched=untouched, notes=[gridding.NOT_PACKED] * (not packs))
+        outcome = Outcome(model, untouched=untouched, notes=[] if packs else [gridding.NOT_PACKED])
         leads = [gridding.lead_of(readers) for readers in weights]
         spared = self._small_ends(model)
         refusals = {x.name: activations.refusal(x, model) for x in leads if self.activations}
@@ -82,9 +81,8 @@ class Binarize(Pass):
         self._round(model, context, leads, spared, binary)
         how = self._choose_kernel(model, context, binary, can_xor, outcome.notes)
         for lead, readers in zip(leads, weights, strict=True):
-            what = "signs" + (
-                f", with float inputs: {why}" if (why := refusals.get(lead.name)) else ""
-            )
+            why = refusals.get(lead.name)
+            what = f"signs, with float inputs: {why}" if why else "signs"
             what = f"signs and binary inputs, {how[lead.name]}" if lead.name in how else what
             what = "8 bits: a small first or last layer" if lead.name in spared else what
             outcome.changed |= dict.fromkeys((layer.name for layer in readers), what)
@@ -113,7 +111,7 @@ class Binarize(Pass):
         for layer, ends in [(x, (name_of(x.input), name_of(x.output))) for x in binary]:
             activations.binarize_input(editor, layer, activation_stats[ends[0]])
             fake_quant.set_kernel(layer, Kernel.INTEGER)
-            if layer.kind is Kind.CONV:  # Its integer kernel must give codes.
+            if layer.kind is Kind.CONV:  # The integer Conv needs a quantized output.
                 found = fit_range(activation_stats[ends[1]], "minmax", symmetric=True)
                 output = layer.output
                 codes, restored = activations.on_grid(editor, output, _HEADROOM * found.scale, 128)
@@ -132,7 +130,7 @@ class Binarize(Pass):
                 rounded = round_with_feedback(matrix, moments.damped(), grid.snapper())
             gridding.set_weight(editor, layer, rounded, moments)
             fake_quant.attach_grid(layer, grid)
-            round_bias(editor, layer)
+            fake_quant.round_bias(editor, layer)
 
     def _choose_kernel(
         self,
@@ -142,7 +140,7 @@ class Binarize(Pass):
         can_xor: bool,
         notes: list[str],
     ) -> dict[str, Kernel]:
-        """Only products have the XOR form."""
+        """Set and return the kernel of each binary layer. Only dense layers have the XOR form."""
         job, dense = context.job, [layer for layer in binary if layer.kind is Kind.DENSE]
 
         def lowered(kernel: Kernel) -> ir.Model:

@@ -23,7 +23,7 @@ def length(block: int) -> int:
 
 
 def _dft(emit: Emitter, *inputs: Any, **attributes: int) -> ir.Value:
-    """Along axis 2 of four, which from opset 20 on is the default."""
+    """A DFT along axis 2 of four, which from opset 20 on is the default axis."""
     axis = {"axis": 2} if opset(emit.editor.model) < 20 else {}
     return emit("DFT", *inputs, **attributes, **axis)
 
@@ -45,7 +45,7 @@ def spectra(emit: Emitter, vectors: ir.Value, shape: tuple[int, ...], name: str)
 def convolve(
     emit: Emitter, x: ir.Value, shape: tuple[int, ...], spectrum: ir.Value, name: str
 ) -> ir.Value:
-    """From rows of ``p`` blocks, each of :func:`length`, to rows of ``q``."""
+    """Emit the product that turns rows of ``p`` blocks, each of :func:`length`, into ``q``."""
     block, p, q = shape
     size = length(block)
     frequencies = size // 2 + 1

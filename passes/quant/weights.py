@@ -1,4 +1,4 @@
-"""Putting one weight on its grid."""
+"""Quantizing one weight: fitting its grid, rounding with GPTQ, and correcting the bias."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.calibration.layerwise import MAX_FAN_IN, LayerwiseCalibrator
-from onnxshrink.graph.edit import Editor, assign, content, name_of
+from onnxshrink.graph.edit import Editor, assign, content, in_main_graph, name_of
 from onnxshrink.io.models import tensor_bytes
 from onnxshrink.layers import fake_quant, slices
 from onnxshrink.layers.layer import Kind, Layer
@@ -24,19 +24,17 @@ from .prior import assumed_moment
 
 _BIAS_LIMIT = 2**29  # An int32 bias stays under this, which leaves room to correct it.
 _LOOKUP_SHARE = 0.3
-_GLANCE = 64  # Channels that show how much noise a layer passes on.
-_REFIT_COPIES = 10  # Of the weight: about what its moments, their rows and the refit take.
+_SAMPLED = 64  # Channels that show how much noise a layer passes on.
+_REFIT_COPIES = 10  # A refit with its moments takes the memory of this many copies of a weight.
 
 
 def store_as_half(editor: Editor, layer: Layer) -> None:
-    """onnxruntime casts the weight back once, at load."""
+    """Store the layer's weight as float16, which onnxruntime casts back once, at load."""
     weight = layer.weight
     assert weight.graph is not None and weight.const_value is not None
     tensor = slices.map_channels(weight, layer.layout, lambda matrix, _: matrix, np.float16)
     half = editor.constant(weight.graph, tensor, name_of(weight))
-    restored = editor.op(weight.graph[0], "Cast", half, to=weight.const_value.dtype)
-    weight.graph.initializers.pop(name_of(weight))
-    editor.replace(weight, restored)
+    editor.replace(weight, editor.op(weight.graph[0], "Cast", half, to=weight.const_value.dtype))
 
 
 def bias_floor(bias: Array, input_scale: Array | float) -> Array:
@@ -107,8 +105,7 @@ def _format(candidate: Candidate, config: LayerQuantConfig, options: QuantOption
         block=0 if config.coded else candidate.block,
         paired=integer and not (lead.depthwise and lead.layout.channels == lead.layout.groups),
         one_zero=integer and lead.kind is not Kind.DENSE,  # All that those kernels take.
-        signed=fake_quant.kernel_of(lead)
-        is fake_quant.Kernel.LSTM,  # Both matrices must be of one type.
+        signed=fake_quant.kernel_of(lead) is fake_quant.Kernel.LSTM,  # W and R need one type.
         pow2=options.scale == "pow2",
     )
 
@@ -116,27 +113,24 @@ def _format(candidate: Candidate, config: LayerQuantConfig, options: QuantOption
 def _input_moment(
     calibrator: LayerwiseCalibrator | None, candidate: Candidate, model: ir.Model, outsized: bool
 ) -> Array | None:
-    """For a product whose weight is too large to refit, or a table too: its inputs, with a ridge.
+    """``XᵀX`` plus a ridge, for a product whose weight is too large to refit or also a table.
 
     The ridge also stands for the lookups.
     """
     lead, others = candidate.lead, [x for x in candidate.readers if x is not candidate.lead]
     tied = {layer.kind for layer in others} == {Kind.EMBEDDING}
     wanted = lead.kind is Kind.DENSE and (tied or (outsized and not others))
-    seen = (
-        lead.node.graph is model.graph
-        and lead.input.producer()
-        and lead.layout.fan_in <= MAX_FAN_IN
-    )
-    moment = calibrator.second_moment(lead) if calibrator and wanted and seen else None
-    if moment is not None:
+    seen = in_main_graph(lead.node, model) and lead.input.producer()
+    if not (calibrator and wanted and seen) or lead.layout.fan_in > MAX_FAN_IN:
+        return None
+    if (moment := calibrator.second_moment(lead)) is not None:
         diagonal = np.einsum("gii->gi", moment)
         diagonal += _LOOKUP_SHARE * np.median(diagonal) + 1e-3 * diagonal.mean() + 1e-30
     return moment
 
 
 def _passed_on(matrix: Array, rounded: Array, grid: QuantParams, covariance: Array) -> float:
-    some = np.s_[:, :, :: -(-matrix.shape[2] // _GLANCE)]
+    some = np.s_[:, :, :: -(-matrix.shape[2] // _SAMPLED)]
     weight, error = matrix[some].astype(float), (rounded - matrix)[some].astype(float)
     noise = np.square(grid.scale[some], dtype=float).mean() / 12
     sizes = [float(np.vdot(covariance @ a.astype(np.float32), a)) for a in (error, weight)]

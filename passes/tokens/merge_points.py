@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from onnxshrink.calibration.activation_cache import ActivationCache
 from onnxshrink.core.context import EXCLUDED, Context
 from onnxshrink.graph.edit import constant, is_op, name_of, required
-from onnxshrink.graph.segment import reads
+from onnxshrink.graph.flow import bottlenecks, dependents
 from onnxshrink.graph.symbolic import SymbolicShapes
 from onnxshrink.io.opset import opset
 from onnxshrink.layers.layer import Layer, find_layers
@@ -23,35 +22,35 @@ from ..gridding import require_opset
 from .axes import Flow
 
 _OPSET = 13
-_FEWEST = 8  # Tokens.
+_FEWEST_TOKENS = 8
 NO_ATTENTION = "no attention that is written out with a Softmax"
 _BYPASSED = "no tensor alone carries the tokens, as with a padding mask or a single block"
 
 
 @dataclass(frozen=True)
-class Site:
-    """A place to merge at. It goes by the name of the first layer behind it."""
+class MergePoint:
+    """A tensor at which tokens can merge. It is named after the first layer behind it."""
 
     tokens: str  #: The ``[batch, tokens, channels]`` tensor.
-    seen: str  #: That layer's input, by which tokens are compared.
+    seen: str  #: The input of that layer, by which tokens are compared.
 
 
 @dataclass(frozen=True)
 class Stream:
-    model: ir.Model  #: At an opset that has all that a merge needs.
+    model: ir.Model  #: The model, at an opset that has all that a merge needs.
     flow: Flow
-    sites: dict[str, Site]  #: In the order in which they run.
-    doubled: Shapes  #: The shapes at twice the batch, where that is free.
+    points: dict[str, MergePoint]  #: The merge points, in the order in which they run.
+    doubled: Shapes  #: The shapes when each free batch axis is twice as long.
 
-    def layers_from(self, site: str) -> list[Layer]:
-        """The layers that see fewer tokens after a merge at this site."""
+    def layers_from(self, point: str) -> list[Layer]:
+        """The layers that see fewer tokens after a merge at this point."""
         layers = find_layers(self.model)
-        first = [layer.name for layer in layers].index(site)
+        first = [layer.name for layer in layers].index(point)
         return [layer for layer in layers[first:] if self.flow.of(layer.input)]
 
 
 def find_stream(model: ir.Model, context: Context) -> Stream | str:
-    """The sites of a model, or why it has none. Most that have none are not even run."""
+    """The merge points of a model, or why it has none. The cheap checks come first."""
     if not any(is_op(node, "Softmax") and node.outputs[0].uses() for node in model.graph):
         return NO_ATTENTION
     if isinstance(found := _candidates(model), str):
@@ -64,55 +63,37 @@ def find_stream(model: ir.Model, context: Context) -> Stream | str:
     shapes, excluded = context.shapes(model), context.layers(model)[1]
     layers, reason = find_layers(model), "too few tokens"
     for start in found:
-        if len(shape := shapes.get(name_of(start), ())) != 3 or shape[1] < _FEWEST:
+        if len(shape := shapes.get(name_of(start), ())) != 3 or shape[1] < _FEWEST_TOKENS:
             continue
         flow = Flow(model, start, shapes)
         behind = [layer for layer in layers if flow.of(layer.input)]
         if obstacle := _obstacle(model, flow, behind, excluded, context):
             reason = obstacle
-        elif sites := _sites(model, flow, found, behind):
+        elif points := _merge_points(model, flow, found, behind):
             doubled = _doubled(model, context)
-            return Stream(model, flow, sites, doubled) if doubled else "the batch is not free"
+            return Stream(model, flow, points, doubled) if doubled else "the batch is not free"
     return reason
 
 
 def _candidates(model: ir.Model) -> list[ir.Value] | str:
+    """The first bottleneck behind each Softmax that may hold enough tokens, or why none does."""
     shapes, found, attended = SymbolicShapes(model.graph), [], False
     fixed = all(
         value.shape is not None and all(isinstance(size, int) for size in value.shape[1:])
         for value in model.graph.inputs
     )
-    for node, waist in _waists(model.graph):
-        attended |= is_op(node, "Softmax")
-        shape = shapes.of(waist)
-        many = shape is None or (len(shape) == 3 and (shape[1].number or _FEWEST) >= _FEWEST)
-        if attended and waist is not None and many:
-            found.append((waist, fixed or (shape is not None and shape[1].number is not None)))
+    data = dependents(model.graph, model.graph.inputs)
+    for node, bottleneck in bottlenecks(model.graph, data):
+        attended |= is_op(node, "Softmax") and node.outputs[0] in data
+        shape = shapes.of(bottleneck)
+        count = shape[1].number if shape is not None and len(shape) == 3 else None
+        unsuited = (shape is not None and len(shape) != 3) or (count and count < _FEWEST_TOKENS)
+        if attended and bottleneck is not None and not unsuited:
+            found.append((bottleneck, fixed or count is not None))
             attended = False
     if not found:
         return _BYPASSED
-    return [waist for waist, steady in found if steady] or "the number of tokens is not fixed"
-
-
-def _data(graph: ir.Graph) -> tuple[set[ir.Value], list[ir.Node]]:
-    """The values that depend on more of the inputs than their shapes, and their producers."""
-    values, nodes = set(graph.inputs), []
-    for node in graph:
-        if not is_op(node, "Shape", "Size") and values.intersection(reads(node)):
-            values.update(node.outputs)
-            nodes.append(node)
-    return values, nodes
-
-
-def _waists(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value | None]]:
-    """Each node that works on data, with its result if no other data is needed later."""
-    data, nodes = _data(graph)
-    last = {value: place for place, node in enumerate(nodes) for value in reads(node)}
-    last |= dict.fromkeys(graph.outputs, len(nodes))
-    live = data.intersection(graph.inputs)
-    for place, node in enumerate(nodes):
-        live = {value for value in (*live, *node.outputs) if last.get(value, 0) > place}
-        yield node, node.outputs[0] if live == {node.outputs[0]} else None
+    return [value for value, steady in found if steady] or "the number of tokens is not fixed"
 
 
 def _obstacle(
@@ -125,7 +106,7 @@ def _obstacle(
     if any(layer.weight.dtype != ir.DataType.FLOAT for layer in behind):
         return "not float32"
     masks = [required(n, flow.masks[name_of(n)]) for n in model.graph if n.name in flow.masks]
-    if _data(model.graph)[0].intersection(masks):
+    if dependents(model.graph, model.graph.inputs).intersection(masks):
         return _BYPASSED
     arrays = [array for mask in masks if (array := constant(mask)) is not None]
     if computed := [mask for mask in dict.fromkeys(masks) if constant(mask) is None]:
@@ -136,17 +117,18 @@ def _obstacle(
     return "attention has a mask or a bias by position" if any(map(np.any, arrays)) else None
 
 
-def _sites(
-    model: ir.Model, flow: Flow, waists: list[ir.Value], behind: list[Layer]
-) -> dict[str, Site]:
-    readers, sites, waist = {layer.node: layer for layer in behind}, {}, None
+def _merge_points(
+    model: ir.Model, flow: Flow, bottlenecks: list[ir.Value], behind: list[Layer]
+) -> dict[str, MergePoint]:
+    readers, points, bottleneck = {layer.node: layer for layer in behind}, {}, None
     for node in model.graph:
-        if waist is not None and (layer := readers.get(node)):
-            sites[layer.name], waist = Site(name_of(waist), name_of(layer.input)), None
-        if (value := node.outputs[0]) in waists and flow.of(value) == {1: 1}:
+        if bottleneck is not None and (layer := readers.get(node)):
+            points[layer.name] = MergePoint(name_of(bottleneck), name_of(layer.input))
+            bottleneck = None
+        if (value := node.outputs[0]) in bottlenecks and flow.of(value) == {1: 1}:
             shape = flow.shapes[name_of(value)]
-            waist = value if shape[:-1] == (flow.batch, flow.count) else None
-    return sites
+            bottleneck = value if shape[:-1] == (flow.batch, flow.count) else None
+    return points
 
 
 def _doubled(model: ir.Model, context: Context) -> Shapes | None:
