@@ -44,6 +44,8 @@ class Stage(Enum):
     STRUCTURE = auto()  #: Rewrites float layers, so it must come before any grid.
     GRID = auto()  #: Puts weights on grids.
     RECOVERY = auto()  #: Wins quality back. It may stand anywhere.
+    #: Makes the finished model skip work that an input does not need. It is always run last.
+    ADAPTIVE = auto()
 
 
 @dataclass(frozen=True)

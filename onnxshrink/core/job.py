@@ -22,12 +22,13 @@ from onnxshrink.evaluation.catalog import MetricRequest, is_own_score, resolve
 from onnxshrink.evaluation.coverage import unseen_classes
 from onnxshrink.evaluation.endings import with_scores
 from onnxshrink.evaluation.gate import Gate
-from onnxshrink.evaluation.pairs import Pair
+from onnxshrink.evaluation.pairs import Pair, row_count
 from onnxshrink.evaluation.rollouts import with_states
 from onnxshrink.evaluation.splits import in_batches, share_out, spread
 from onnxshrink.evaluation.task import Task, find_task
 from onnxshrink.layers import cost
 from onnxshrink.layers.recurrent import put_steps_first
+from onnxshrink.runtime import timing
 from onnxshrink.runtime.session import RunError, Session, load_given
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.runtime.tryout import try_out
@@ -38,7 +39,8 @@ from onnxshrink.utils.progress import Track, labelled, until
 _CUSTOM_EFFORT = 2  # A user's score is often a rank or a count, which takes more samples to read.
 _SYNTHETIC_WORK, _SYNTHETIC_LEAST, _SYNTHETIC_MOST = 3e10, 8, 64
 _CENSUS_WORK, _CENSUS_LEAST, _CENSUS_MOST = 1.2e12, 256, 1 << 15  # For counting the classes.
-_TIMED_WORK, _TIMED_LEAST, _TIMED_MOST = 1.5e10, 2, 8  # Multiplies, and samples.
+#: The multiplies to spend on one round of timing, and the least and most samples.
+_TIMED, _TIMED_BRANCHING = (1.5e10, 2, 8), (2.5e11, 48, 256)
 _WORK_PER_ELEMENT = 20  # Moving an activation costs about as much as this many multiplies.
 
 
@@ -50,7 +52,7 @@ class Job:
     track: Track  #: That callback, which may also end a loop at a time limit.
     deadline: float  #: On the clock of ``time.monotonic``.
     feed: Feed  #: One sample, at which shapes and costs are taken.
-    timed: list[Feed]  #: The samples over which latency is averaged.
+    timed_samples: Samples  #: Latency is taken on these, at the stated batch size.
     multiplies: int  #: What the original takes for ``feed``.
     work: float  #: About the multiplies of one sample.
     task: Task
@@ -69,6 +71,15 @@ class Job:
     def gated(self) -> bool:
         """Whether there is a budget to keep."""
         return self.settings.max_drop != "off"
+
+    def timed(self, *models: ir.Model) -> list[Feed]:
+        """The feeds over which latency is averaged: more of them if any of the models branches."""
+        samples, many = self.timed_samples, any(map(timing.branches, models))
+        work, least, most = _TIMED_BRANCHING if many else _TIMED
+        count = int(np.clip(work / (self.work * samples.fill()), least, most))
+        if samples.batch_size == 1:
+            return [batch.feed for batch in spread(samples.sorted_by_length(), count)]
+        return [batch.feed for batch in samples.head(max(count, 3 * samples.batch_size))]
 
     def afford(self, samples: Samples, work: float, least: int) -> Samples:
         """As many of the samples as ``work`` multiplies pay for, in batches of a good size."""
@@ -216,16 +227,29 @@ def prepare_job(
         Gate(model, task, in_batches(samples, work), track, work, settings.input_shapes)
         for samples in (validation, test)
     )
-    timed = [feed]
-    if real and not settings.input_shapes:
-        count = int(np.clip(_TIMED_WORK / work, _TIMED_LEAST, _TIMED_MOST))
-        timed = [batch.feed for batch in spread(replace(real, tokens=()), count).batched(1)]
+    timed = _timed_samples(validation if real and len(validation) >= _TIMED[2] else real, feed)
     unseen = cache(partial(_unseen, model, task, given or held, work))
     costs = feed, timed, cost.multiplies(model, shapes), work
     splits = calibration, on_validation, on_test
     return Job(
         model, settings, track, track, deadline, *costs, task, *splits, unseen, search_seconds
     )
+
+
+def _timed_samples(real: Samples | None, feed: Feed) -> Samples:
+    """Real samples in batches of the size of ``feed``, unless that has another shape than theirs.
+
+    Text is timed at its real length, whatever length is stated.
+    """
+    if real is not None:
+        first, rows = real.first.feed, row_count(feed)
+        size = rows // row_count(first)
+        fixed = feed.keys() & first.keys() - set(real.tokens)
+        alike = all(feed[name].shape[1:] == first[name].shape[1:] for name in fixed)
+        if alike and rows == size * row_count(first) and (size == 1 or real.stackable):
+            whole = np.resize(np.arange(len(real)), max(len(real) // size, 1) * size)
+            return real.pick(whole[: max(_TIMED_BRANCHING[2], 3 * size)]).batched(size)
+    return Samples([Batch(feed)], [0])
 
 
 def _unseen(model: ir.Model, task: Task, samples: Samples | None, work: float) -> str | None:

@@ -147,6 +147,7 @@ class Assessment:
     """All scores of one model. The worst counts."""
 
     scores: Sequence[Score]
+    early_share: float | None = None  #: For a cascade, the share of the samples answered early.
 
     def worst(self, bounded: bool) -> Score:
         return max(self.scores, key=lambda score: score.share(bounded))

@@ -105,7 +105,9 @@ def _after(
         lowered = outcome.model.clone() if outcome.finished else lower(outcome.model, job.backend)
         restore_interface(lowered, job.original)
     multiplies = run.multiplies
-    reshaped = (step.stage is Stage.STRUCTURE and outcome.changed) or outcome.steps
+    reshaped = (
+        step.stage in (Stage.STRUCTURE, Stage.ADAPTIVE) and outcome.changed
+    ) or outcome.steps
     if not run.records or step.stage is Stage.LOSSLESS or reshaped or outcome.finished:
         multiplies = cost.multiplies(outcome.model, observe_shapes(outcome.model, job.feed))
     record = PassRecord(

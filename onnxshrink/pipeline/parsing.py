@@ -71,7 +71,7 @@ def build_pipeline(spec: PassSpec) -> list[Pass]:
     first = next((each for each in passes if each.name == _FIRST), None) or pass_class(_FIRST)()
     passes = [each for each in passes if each.name != _FIRST]
     _check_order(passes)
-    return [first, *passes]
+    return [first, *sorted(passes, key=lambda each: each.stage is Stage.ADAPTIVE)]
 
 
 def _check_order(passes: list[Pass]) -> None:

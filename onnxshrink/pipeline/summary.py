@@ -6,6 +6,8 @@ import math
 import time
 from dataclasses import replace
 
+import numpy as np
+
 from onnxshrink.core.job import Job
 from onnxshrink.evaluation.evidence import Assessment, Change, Score
 from onnxshrink.io.models import file_size
@@ -14,7 +16,7 @@ from onnxshrink.pipeline.leftovers import leftovers
 from onnxshrink.pipeline.verdict import Verdict
 from onnxshrink.report.document import Report
 from onnxshrink.report.record import ChangedSample, Check, Figures, PassRecord, Quality
-from onnxshrink.runtime import session
+from onnxshrink.runtime import session, timing
 from onnxshrink.runtime.environment import environment
 
 _LISTED, _LARGEST = 200, 10  # Most samples to list: with another answer, and with other values.
@@ -25,9 +27,15 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
     run, (slow, fast) = verdict.run, verdict.latency
     before, after = session.loaded(job.original), session.loaded(run.lowered)
     headline = _headline(job, verdict.assessment, verdict.bounded)
+    feeds, tails = job.timed(job.original, run.lowered), [list[float]()] * 2
+    if len(feeds) > 1 and timing.branches(run.lowered):
+        times = timing.times_by_feed([job.original, run.lowered], feeds, job.settings.threads)
+        tails = [np.percentile(1000 * each, [95, 100]).tolist() for each in times]
     return Report(
-        before=Figures(original_size, job.multiplies, 1000 * slow, before.weight_bytes),
-        after=Figures(file_size(run.lowered), run.multiplies, 1000 * fast, after.weight_bytes),
+        before=Figures(original_size, job.multiplies, 1000 * slow, before.weight_bytes, *tails[0]),
+        after=Figures(
+            file_size(run.lowered), run.multiplies, 1000 * fast, after.weight_bytes, *tails[1]
+        ),
         quality=quality_of(job, verdict.assessment, verdict.bounded, verdict.looks),
         compute_layers=cost.weighted_products(run.model),
         integer_layers=after.integer_kernels,
@@ -37,7 +45,8 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
         settings=job.settings.model_dump(mode="json"),
         environment=environment(),
         seconds=time.perf_counter() - start,
-        timed_samples=len(job.timed),
+        timed_samples=len(feeds),
+        early_share=verdict.assessment.early_share,
     )
 
 

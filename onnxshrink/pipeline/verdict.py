@@ -131,7 +131,7 @@ class _Candidates:
         #: The places of the passes that get a budget. Ahead of training, none does.
         self._budgeted = range(max(recovery, default=0) + 1, len(passes) if job.gated else 0)
         self._lossy = [
-            at for at, x in enumerate(passes) if x.stage in (Stage.STRUCTURE, Stage.GRID)
+            at for at, x in enumerate(passes) if x.stage not in (Stage.LOSSLESS, Stage.RECOVERY)
         ]
         #: The places of the passes that let the budget decide how far they go.
         self.adapts = [at for at in self._budgeted if passes[at].adapts()]
@@ -157,7 +157,7 @@ class _Candidates:
     def timed(self, verdict: Verdict) -> Verdict:
         job = self._job
         both = job.original, verdict.run.lowered
-        timed = partial(timing.side_by_side, *both, job.timed, job.settings.threads)
+        timed = partial(timing.side_by_side, *both, job.timed(*both), job.settings.threads)
         return replace(verdict, latency=agreed(timed))
 
     def candidates(self, keep_kernels: bool) -> Iterator[tuple[Run, bool]]:

@@ -32,6 +32,9 @@ class Figures:
     multiplies: int
     latency_ms: float
     memory_bytes: int | None = None  #: The size of the weights, once onnxruntime has loaded them.
+    #: Where time depends on the input: the 95th percentile over the timed samples, and the most.
+    latency_p95_ms: float | None = None
+    latency_worst_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -115,4 +118,5 @@ class RunRecord(Record):
     settings: dict[str, Any]
     environment: dict[str, str]
     seconds: float
-    timed_samples: int = 1  #: Latency is the mean over this many; the first has ``input_shapes``.
+    timed_samples: int = 1  #: Latency is the mean over this many; text has its own length.
+    early_share: float | None = None  #: The share of the test samples that a cascade answers early.

@@ -47,6 +47,8 @@ _COSTS = (
     ("Memory after load", "memory_bytes", size, "less", "more"),
     ("Multiplies", "multiplies", count, "fewer", "more"),
     ("Latency", "latency_ms", milliseconds, "faster", "slower"),
+    ("Latency, 95th percentile", "latency_p95_ms", milliseconds, "faster", "slower"),
+    ("Latency, worst", "latency_worst_ms", milliseconds, "faster", "slower"),
 )
 
 
@@ -134,11 +136,13 @@ def timing_line(threads: int, input_shapes: dict[str, list[int]], samples: int =
 
 
 def circumstances(report: RunRecord) -> list[str]:
+    early = report.early_share
     return [
         *filter(None, [verdict_line(report.quality)]),
         metric_line(report.quality),
         f"Integer kernels: {report.integer_layers} of {report.compute_layers} layers.",
         timing_line(report.settings["threads"], report.input_shapes, report.timed_samples),
+        *([] if early is None else [f"The cascade answers {early:.0%} of the samples early."]),
     ]
 
 

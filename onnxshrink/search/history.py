@@ -45,7 +45,7 @@ class TrialHistory:
     def __init__(self, cleaned: ir.Model, job: Job) -> None:
         self._job = job
         self.start = Outcome(cleaned, steps=[])
-        (seconds,) = timing.latencies([job.original], job.timed, job.settings.threads)
+        (seconds,) = timing.latencies([job.original], job.timed(), job.settings.threads)
         bare = job.original.clone()
         restore_interface(bare, job.original)
         self._turn = min(_TIMING_SECONDS, job.settings.time_limit / 30)
@@ -67,9 +67,12 @@ class TrialHistory:
         trial = self._measure(outcome, drop)
         self._points.append((trial.point, weakref.ref(outcome)))
         logger.info("Measured %s", trial.point)
-        if self._fits(trial) and self._beats(trial, self.best, allowed):
+        if self.improves(trial, self.best, allowed):
             self._leaders = [*self._leaders[:2], *self._leaders[2:][1 - _KEPT :], trial]
         return trial
+
+    def improves(self, new: Trial, old: Trial, allowed: bool) -> bool:
+        return self._fits(new) and self._beats(new, old, allowed)
 
     def _fits(self, trial: Trial) -> bool:
         return trial.point.bytes <= self.input.point.bytes and not self.slower(trial)
@@ -79,15 +82,14 @@ class TrialHistory:
         stored = lower(outcome.model, job.backend)
         restore_interface(stored, job.original)
         timed = lower(outcome.model, job.backend, packed=False)
+        feeds = job.timed(best.timed, timed)
         # It is timed beside the best so far, so that a change of the machine's load cancels out.
-        old, new = timing.latencies(
-            [best.timed, timed], job.timed, job.settings.threads, self._turn
-        )
+        old, new = timing.latencies([best.timed, timed], feeds, job.settings.threads, self._turn)
         label = ",".join(step.name for step in outcome.steps or ()) or "clean"
         point = Point(label, file_size(stored), best.point.latency_ms * new / old, drop)
         trial = Trial(outcome, point, timed)
         if self.slower(trial):  # Refusing a model is worth a second look, at the input itself.
-            old, new = timing.side_by_side(job.original, timed, job.timed, job.settings.threads)
+            old, new = timing.side_by_side(job.original, timed, feeds, job.settings.threads)
             point = replace(point, latency_ms=self.input.point.latency_ms * new / old)
             trial = Trial(outcome, point, timed)
         return trial

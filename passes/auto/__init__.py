@@ -77,7 +77,7 @@ class Auto(Pass):
                 reach_speedup(state)
             # If reaching a target lost too much, a search within the budget may reach it too.
             if not settings.targeted or (aim is not None and history.best.point.drop > aim):
-                spend_budget(state)
+                spend_budget(state, ())
         except (OutOfTime, KeyboardInterrupt) as end:
             notes.append(CUT_SHORT if isinstance(end, OutOfTime) else _INTERRUPTED)
             state.fallbacks.clear()  # Making them would take more searching.

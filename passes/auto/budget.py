@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from onnxshrink.contract import Outcome
+from onnxshrink.contract import Outcome, Stage
 from onnxshrink.pipeline.parsing import GROUP
 from onnxshrink.search.driver import Found, Moves, SearchedPass, gentler, search
 from onnxshrink.search.history import Trial
@@ -15,13 +16,14 @@ from onnxshrink.utils.plugins import installed
 
 from ..prune import Prune
 from ..svd import Svd
-from .state import State
+from .state import State, after
 
 logger = logging.getLogger(__name__)
 
 _WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
 _BOLDEST_STEP = 0.55  # One ahead of training leaves at least this share.
 _LEAST_ROOM = 0.15  # With less of the budget left, no further kind of move is tried.
+_BESIDE_ADAPTIVE = 0.5  # The share of the room that other moves get where adaptive ones need some.
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Shares of the budget that thinning may get.
 #: The estimated error of the first step ahead of training, in budgets; on many samples and on few.
 _REACH, _REACH_ON_FEW, _LEAST_REACH = 2.0, 0.6, 0.2
@@ -29,8 +31,11 @@ _FEEBLE = 0.8  # Training that leaves more of the loss than this is not tried ag
 _FULL = 0.75  # From this share of the budget on, few samples cannot pay for another step.
 
 
-def spend_budget(state: State) -> None:
-    """Each kind of move is tried on the best float model so far, and alone if that is another."""
+def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
+    """Each kind of move is tried on the best float model so far, and alone if that is another.
+
+    Adaptive moves come first, since they gain most, and again on each better model.
+    """
     start, context = state.history.start, state.context
     state.secure_a_result()
     if not state.sees_all:
@@ -38,27 +43,25 @@ def spend_budget(state: State) -> None:
     plain = state.quantize_and_measure(start)
     if not state.sees_all or not context.budget:
         return
+    kinds = (x for x in installed(GROUP) if issubclass(x, SearchedPass) and x not in without)
+    steps = [kind() for kind in kinds if kind not in (Prune, Svd)]
+    state.adaptive = [x for x in steps if x.stage is Stage.ADAPTIVE and not state.for_size]
+    state.adapt(plain)
     room = _SIZE_SHARES[2] if state.for_size else state.room(plain)
+    room *= _BESIDE_ADAPTIVE if state.history.best.point.drop > plain.point.drop else 1
     drafts = [(start, plain)]
     # Widths and ranks come last and together, since weighing them takes longest.
-    others = [
-        x() for x in installed(GROUP) if issubclass(x, SearchedPass) and x not in (Prune, Svd)
-    ]
-    for step in (*others, None):
+    for step in (*(x for x in steps if x.stage is Stage.STRUCTURE), None):
         for draft, trial in drafts[:]:
             if not state.for_size and state.room(trial) < _LEAST_ROOM:
                 continue
             if step is None:
                 _thin(state, draft, trial, room)
                 continue
-            moves = _after(draft, step, step.moves(draft.model, context.share(room)))
+            moves = after(draft, step, step.moves(draft.model, context.share(room)))
             found, measured = _try_moves(state, draft, moves, room)
-            if found.outcome and measured is state.history.best:
+            if found.outcome and measured is state.best_static:
                 drafts = [(found.outcome, measured), (start, plain)]
-
-
-def _after(draft: Outcome, step: SearchedPass, moves: Moves[Any]) -> Moves[Any]:
-    return replace(moves, build=lambda plan: draft.then(step, moves.following(plan)))
 
 
 def _try_moves(
@@ -70,7 +73,8 @@ def _try_moves(
         return found, None
     quantized = replace(moves, build=lambda plan: state.quantize_gently(moves.build(plan)))
     state.fallbacks[:0] = gentler(lambda: quantized, lambda: found.error)
-    return found, state.quantize_and_measure(found.outcome)
+    state.adapt(trial := state.quantize_and_measure(found.outcome))
+    return found, trial
 
 
 def _thin(state: State, draft: Outcome, trial: Trial, share: float) -> None:
@@ -81,7 +85,7 @@ def _thin(state: State, draft: Outcome, trial: Trial, share: float) -> None:
         moves = replace(moves, first_guess=guess)
     if not share:
         return
-    most = _WORTH_A_STEP * min(state.cost(state.history.best) / state.cost(trial), 1)
+    most = _WORTH_A_STEP * min(state.cost(state.best_static) / state.cost(trial), 1)
     found, _ = _try_moves(state, draft, replace(moves, least_saving=1 - most), share)
     if state.trains:
         if (thinned := found.outcome) is not None:
@@ -143,7 +147,8 @@ def _thin_and_train(
         logger.info("A step used %.2f of its budget, and %.2f when trained", before, used)
         if used > max(1, _FEEBLE * before):
             return
-        if used <= 1 and (trial := state.quantize_and_measure(trained)) is state.history.best:
+        if used <= 1 and (trial := state.quantize_and_measure(trained)) is state.best_static:
+            state.adapt(trial)
             if state.few_samples and used > _FULL:
                 return
             state.need_time_for_a_step()

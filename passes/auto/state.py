@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from onnxshrink.contract import Fallback, Outcome, Pass
@@ -14,7 +15,7 @@ from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, find_layers
 from onnxshrink.lowering.lower import lower
 from onnxshrink.search import cost_table
-from onnxshrink.search.driver import Moves
+from onnxshrink.search.driver import Moves, SearchedPass, gentler, search
 from onnxshrink.search.history import SAME, Trial, TrialHistory
 from onnxshrink.search.tradeoff import TradeoffCurve
 from onnxshrink.train.config import are_few
@@ -39,6 +40,11 @@ def unfitted(step: Pass, draft: Outcome, job: Job) -> Outcome:
     return draft.then(step, step.run(draft.model.clone(), blind))
 
 
+def after(draft: Outcome, step: SearchedPass, moves: Moves[Any]) -> Moves[Any]:
+    """The moves of a pass on a draft, giving outcomes that include the draft's own steps."""
+    return replace(moves, build=lambda plan: draft.then(step, moves.following(plan)))
+
+
 class State:
     """A *draft* is a float model, and a *trial* its quantized and measured form."""
 
@@ -55,6 +61,8 @@ class State:
         self.few_samples = are_few(context.job.calibration, weights)
         self.fallbacks: list[Fallback] = []  #: Gentler drafts, for when the test split refuses.
         self._quantizer: Quantizer | None = None
+        self.adaptive: list[SearchedPass] = []  #: The passes that :meth:`adapt` tries.
+        self.best_static = history.input  #: The best trial that has no adaptive moves.
         self._quick = list(QUICK)
 
     def _end(self) -> float:
@@ -103,11 +111,29 @@ class State:
         while self._quick and self.history.best is self.history.input:
             self.measure(unfitted(self._quick.pop(0), self.history.start, self.context.job))
 
-    def measure(self, quantized: Outcome) -> Trial:
+    def adapt(self, trial: Trial) -> None:
+        """Try the adaptive passes on a trial, if it is the best without them."""
+        for step in self.adaptive[:] if trial is self.best_static else ():
+            outcome, context, best = trial.outcome, self.context.share(1), self.history.best
+            moves = after(outcome, step, step.moves(outcome.model, context))
+            found = search(outcome.model, moves, context)
+            if found.outcome is not None:
+                found.outcome.fallbacks = gentler(
+                    partial(replace, moves), partial(float, found.error)
+                )
+                self.measure(found.outcome, static=False)
+            if self.history.best is best:
+                self.adaptive.remove(step)
+
+    def measure(self, quantized: Outcome, static: bool = True) -> Trial:
         start, budget = time.monotonic(), self.context.budget
         drop = self.context.spent(quantized.model)
         self._check_seconds = max(self._check_seconds, time.monotonic() - start)
-        return self.history.enter(quantized, drop, budget is None or drop <= _OVERSHOOT * budget)
+        allowed = budget is None or drop <= _OVERSHOOT * budget
+        trial = self.history.enter(quantized, drop, allowed)
+        if static and self.history.improves(trial, self.best_static, allowed):
+            self.best_static = trial
+        return trial
 
     def thinning(self, draft: Outcome, trial: Trial) -> Moves[Any]:
         """All widths and ranks for a draft, at the costs that its trial shows."""

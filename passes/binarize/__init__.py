@@ -151,7 +151,7 @@ class Binarize(Pass):
         kernel = Kernel.XNOR if self.kernel == "xnor" else Kernel.INTEGER
         if dense and can_xor and self.kernel == "auto":
             both = [lowered(Kernel.INTEGER), lowered(Kernel.XNOR)]
-            integer, xor = agreed(lambda: timing.latencies(both, job.timed, job.settings.threads))
+            integer, xor = agreed(lambda: timing.latencies(both, job.timed(), job.settings.threads))
             kernel = Kernel.XNOR if xor < integer else Kernel.INTEGER
             notes.append(f"XOR and bit count took {xor / integer:.2f}x the integer kernels' time.")
         lowered(kernel)
