@@ -158,7 +158,7 @@ class Halve(Pass):
 def test_a_third_partys_pass_is_found_by_entry_point(monkeypatch):
     extra = EntryPoint("halve", f"{__name__}:Halve", parsing.GROUP)
     known = EntryPoints([*plugins.entry_points(group=parsing.GROUP), extra])
-    monkeypatch.setattr(plugins, "entry_points", lambda group: known)
+    monkeypatch.setattr(plugins, "entry_points", lambda group: known.select(group=group))
     model, feeds = CASES["odd_sizes"]()
     result = shrink(model, "halve:by=4").model
     np.testing.assert_allclose(16 * run(result, feeds)[0], run(model, feeds)[0], atol=1e-4)

@@ -3,7 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, EntryPoints
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 
 import numpy as np
 import onnx
@@ -243,7 +243,11 @@ def test_a_third_party_adds_a_metric(monkeypatch):
     monkeypatch.setitem(sys.modules, "a_package", Peak)
     places = {"peak": "a_package", "broken": "a_missing_package:Broken"}
     points = EntryPoints(EntryPoint(name, place, catalog.GROUP) for name, place in places.items())
-    monkeypatch.setattr("onnxshrink.utils.plugins.entry_points", lambda group: points)
+
+    def installed(group):
+        return points if group == catalog.GROUP else entry_points(group=group)
+
+    monkeypatch.setattr("onnxshrink.utils.plugins.entry_points", installed)
     model, data = stack(), samples(200)
     for metric in ("peak", Peak()):
         result = onnxshrink.optimize(model, "svd,quant", data=data, eval_data=data, metric=metric)
