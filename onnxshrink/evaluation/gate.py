@@ -26,8 +26,10 @@ from onnxshrink.evaluation.pairs import Broken, Pair, numbered, row_count
 from onnxshrink.evaluation.rollouts import Rollout, rollout
 from onnxshrink.evaluation.sizes import other_sizes
 from onnxshrink.evaluation.task import Task
+from onnxshrink.layers.exits import EARLY
+from onnxshrink.lowering.lower import EARLY_FLAGS
 from onnxshrink.runtime.session import RunError, Session, as_array
-from onnxshrink.utils.arrays import Array, Shapes
+from onnxshrink.utils.arrays import Array, Feed, Shapes
 from onnxshrink.utils.errors import DataError
 from onnxshrink.utils.progress import Track
 
@@ -68,7 +70,13 @@ class Gate:
         """Score a lowered model. ``risk`` is the chance that a real drop is above its bound."""
         references = self._prepared()
         run = Session(with_scores(model, self.task.decisions)[0]).run
-        return Assessment([x for each in references for x in self._judge(each, run, label, risk)])
+        flags: list[Array] = []
+        if (make := EARLY_FLAGS.get(model)) is not None:
+            run = partial(_with_flags, run, Session(make()).run, flags)
+        scores = self._judge(references[0], run, label, risk)
+        early = float(np.concatenate(flags).mean()) if flags else None
+        derived = [x for each in references[1:] for x in self._judge(each, run, label, risk)]
+        return Assessment([*scores, *derived], early)
 
     def estimated_error(self, model: ir.Model) -> float:
         """A model's :func:`estimated_error`, on a gate whose metrics are the task's probes."""
@@ -148,7 +156,7 @@ class Gate:
             steps = condition.steps(run, partial(self._tracked, label))
             for size, expected in zip(reference.sizes, reference.outputs, strict=True):
                 group = list(itertools.islice(steps, size))
-                yield joined_batch(group), expected, joined_outputs(group, expected)
+                yield joined_batch(group), expected, joined_outputs(group, [*expected, EARLY])
             next(steps, None)  # This ends the progress bar.
 
         try:
@@ -221,6 +229,12 @@ def estimated_error(scores: Sequence[Score]) -> float:
     """
     error = BUDGET * Assessment(scores).share(bounded=False)
     return error if all(math.isfinite(score.drop) for score in scores) else WORST
+
+
+def _with_flags(run: Run, flag: Run, seen: list[Array], feed: Feed) -> dict[str, Any]:
+    """A cascade's outputs, and a flag for each row that it answers early."""
+    seen.append(flag(feed)[EARLY].ravel() > 0)
+    return run(feed) | {EARLY: seen[-1]}
 
 
 def _broken(metric: Metric, why: str) -> Score:

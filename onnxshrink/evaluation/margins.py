@@ -36,6 +36,7 @@ _MOST_GROWTH = 10.0  # The most that an error grows from its own margin to the m
 #: The share of decisions whose margin, in the pessimistic figure, is uniform from 0 to their own.
 _HARDER = 0.15
 _LEAST_FOR_A_TREND = 8
+_USUAL_CHANGE = 0.35  # The share of a decision that an early answer loses if it is another.
 
 #: The distribution function of a decision's possible margins, from some margins and its own.
 _Density: TypeAlias = Callable[[Array, Array], Array]
@@ -46,18 +47,18 @@ class Margins(NamedTuple):
 
     before: Array
     after: Array  #: The same leads in the result's logits.
+    early: Array  #: Whether a cheap stage of a cascade has taken the decision.
 
     def take(self, rows: Array) -> Margins:
-        return Margins(self.before[rows], self.after[rows])
+        return Margins(*(each[rows] for each in self))
 
     def rescaled(self) -> Margins:
         """The margins without the factor that is common to all, which changes no answer."""
         old, new = self.before[:, 0], self.after[:, 0]
-        real = old < _LARGEST
+        real = (old < _LARGEST) & ~self.early
         slope = np.clip(old[real] @ new[real] / (old[real] @ old[real] + 1e-30), 0.25, 4)
-        return Margins(
-            self.before, np.where(self.before < _LARGEST, self.after / slope, self.after)
-        )
+        scaled = (self.before < _LARGEST) & ~self.early[:, None]
+        return self._replace(after=np.where(scaled, self.after / slope, self.after))
 
 
 class Risks(NamedTuple):
@@ -68,7 +69,7 @@ class Risks(NamedTuple):
     changed: Array  #: The chance that the answer changes.
 
 
-def margins(old: Array, new: Array) -> Margins:
+def margins(old: Array, new: Array, early: Array | bool = False) -> Margins:
     """The margins in both models' ``(decisions, classes)`` logits, closest rival first."""
     answer = old.argmax(axis=1)[:, None]
     before, after = (np.take_along_axis(z, answer, axis=1) - z for z in (old, new))
@@ -79,7 +80,8 @@ def margins(old: Array, new: Array) -> Margins:
     order = np.take_along_axis(before, rivals, axis=1).argsort(axis=1)
     rivals = np.take_along_axis(rivals, order, axis=1)
     leads = (np.take_along_axis(each, rivals, axis=1) for each in (before, after))
-    return Margins(*(each.astype(np.float64).clip(-_LARGEST, _LARGEST) for each in leads))
+    before, after = (each.astype(np.float64).clip(-_LARGEST, _LARGEST) for each in leads)
+    return Margins(before, after, np.broadcast_to(early, len(old)))
 
 
 def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> Risks:
@@ -98,7 +100,7 @@ def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> R
     sureness = max(_LEAST_MEDIAN / median, 1)
     confidence = np.mean(1 / (1 + np.exp(-sureness * before).sum(axis=1)))
     surer = sureness * float(np.interp(confidence, _CONFIDENCE, _FACTOR))
-    harder, errors = np.broadcast_to(harder, margin.shape), found.after - before
+    harder, errors = harder & ~found.early, (found.after - before) * ~found.early[:, None]
 
     def kernel(edges: Array, own: Array) -> Array:
         """A kernel density's distribution, reflected at zero since no margin is negative."""
@@ -118,7 +120,27 @@ def risks(found: Margins, harder: Array | bool = True, mirror: bool = True) -> R
     pessimistic[harder] += _HARDER * (tried(grown, uniform, harder)[1] - pessimistic[harder]).clip(
         0
     )
+    if found.early.any():
+        counted = _counted(found.take(found.early), (sureness, surer))
+        expected[found.early], pessimistic[found.early], changed[found.early] = counted
     return Risks(expected, pessimistic, changed)
+
+
+def _counted(found: Margins, factors: tuple[float, float]) -> Risks:
+    """The losses of early answers as they are: at a smaller margin they would be handed over.
+
+    A draw may hold no changed answer by luck. The worst decision is therefore taken to lose at
+    least as much as a usual change, unless errors of twice their size would still change none.
+    """
+    rows, winner = np.arange(len(found.before)), found.after.argmin(axis=1)
+    lead, odds = found.after[rows, winner], np.exp(-np.multiply.outer(factors, found.before))
+    expected, pessimistic = (lead < 0) * (1 - odds[:, rows, winner]) / (1 + odds.sum(axis=2))
+    pessimistic = np.maximum(pessimistic, expected)
+    error = np.sqrt(np.mean(np.square(found.after - found.before)[rows, winner])) + 1e-30
+    unseen = _USUAL_CHANGE * min(special.ndtr(-np.abs(lead) / (2 * error)).sum(), 1)
+    worst = pessimistic.argmax() if pessimistic.any() else lead.argmin()
+    pessimistic[worst] = max(pessimistic[worst], unseen)
+    return Risks(expected, pessimistic, (lead < 0).astype(float))
 
 
 def _growth(margin: Array, errors: Array, rows: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxshrink.graph.meta import copy_meta
 from onnxshrink.graph.paging import page_out
 from onnxshrink.utils.arrays import Array
 
@@ -169,6 +170,14 @@ class Editor:
     ) -> ir.Value:
         """As :meth:`node`, for the usual operator with one output, which is returned."""
         return self.node(before, op_type, inputs, **attributes).outputs[0]
+
+    def copy(self, before: ir.Node, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+        """Insert a twin of ``node`` that reads other inputs."""
+        name, count = self.fresh(name_of(node)), len(node.outputs)
+        twin = self.node(before, node.op_type, inputs, name=name, domain=node.domain, outputs=count)
+        twin.attributes.update(node.attributes)
+        copy_meta(node, twin)
+        return twin
 
     def op_after(
         self,

@@ -32,7 +32,8 @@ AXIS_WISE = ("Transpose", "Squeeze", "Unsqueeze", *REDUCTIONS)
 #: A Slice bound from here on means "to the end".
 FAR = 2**31 - 1
 #: From these opsets on, an operator takes its axes, bounds or sizes as inputs, not as attributes.
-INPUTS_SINCE = {"Slice": 10, "ReduceMean": 18}
+INPUTS_SINCE = {"Slice": 10}
+INPUTS_SINCE |= dict.fromkeys(("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSumSquare"), 18)
 INPUTS_SINCE |= dict.fromkeys(("ReduceSum", "Split", "Squeeze", "Unsqueeze"), 13)
 
 

@@ -12,6 +12,7 @@ import math
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import CONTRIB, is_constant, is_op, name_of, required
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.layers.layer import Kind, Layer, layers_of
 from onnxshrink.layers.recurrent import is_recurrent
 from onnxshrink.utils.arrays import Shapes
@@ -24,6 +25,8 @@ FUSED_PRODUCTS = (
     *("FusedMatMul", "FusedGemm", "QGemm", "MatMulNBits", "MatMulBnb4"),
     *("MatMulIntegerToFloat", "DynamicQuantizeMatMul"),
 )
+#: The share of the inputs for which a node of a cascade runs.
+REACHED = MetaKey("reached", 1.0)
 #: Channel counts at which both the float and the integer kernels run at full speed.
 ALIGNMENT = 16
 #: The time that starting any operator takes.
@@ -45,7 +48,7 @@ def elements(value: ir.Value, shapes: Shapes) -> int:
 
 def multiplies(model: ir.Model, shapes: Shapes) -> int:
     """Multiply-adds of the products, convolutions and recurrent layers in the main graph."""
-    return sum(node_multiplies(node, shapes) for node in model.graph)
+    return round(sum(REACHED.get(node) * node_multiplies(node, shapes) for node in model.graph))
 
 
 def node_multiplies(node: ir.Node, shapes: Shapes) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,16 +17,22 @@ from onnxshrink.graph.edit import (
     required,
     sole_reader,
 )
+from onnxshrink.graph.meta import MetaKey
 from onnxshrink.graph.operators import MOVERS
 from onnxshrink.layers import fake_quant
+from onnxshrink.layers.exits import early_flags, exits
 from onnxshrink.layers.fake_quant import Kernel
 from onnxshrink.layers.layer import Kind, Layer, find_layers, layers_of
 from onnxshrink.lowering import block_kernels, lstm_kernel, xnor
+from onnxshrink.lowering.branches import branch_at_exits
 from onnxshrink.lowering.fusions import guide_fusions
 from onnxshrink.lowering.heads import put_tokens_first
 from onnxshrink.lowering.stored import Stored, flat
 from onnxshrink.solve.grids import bias_codes
 from onnxshrink.utils.arrays import Array
+
+#: On a lowered cascade: makes the model that tells which rows it answers early.
+EARLY_FLAGS = MetaKey[Callable[[], ir.Model] | None]("early flags", None)
 
 
 def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) -> ir.Model:
@@ -32,7 +40,7 @@ def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) 
 
     Without ``packed`` it computes the same, at the same speed, but is quicker to make and load.
     """
-    model = model.clone()
+    working, model = model, model.clone()
     editor = Editor(model)
     layers = find_layers(model)
     put_tokens_first(editor, layers)
@@ -64,6 +72,9 @@ def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) 
     for value, weight in stored.items():
         weight.take_over(value)
     remove_unused(model)
+    branch_at_exits(model)
+    if exits(working):
+        EARLY_FLAGS.set(model, lambda: lower(early_flags(working), backend, packed=False))
     return model
 
 

@@ -15,6 +15,8 @@ from typing import Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Plan: TypeAlias = dict[str, T]
+#: The only key of a curve whose moves each set the whole model.
+ALL = "all"
 
 
 @dataclass(frozen=True)

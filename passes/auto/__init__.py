@@ -10,12 +10,13 @@ from pydantic import Field
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.core.context import Context
 from onnxshrink.core.settings import Settings
-from onnxshrink.search.driver import CUT_SHORT
+from onnxshrink.search.driver import CUT_SHORT, SearchedPass
 from onnxshrink.search.history import TrialHistory
 from onnxshrink.utils.errors import UsageError
 from onnxshrink.utils.progress import OutOfTime
 from onnxshrink.utils.torchrun import rank_count
 
+from ..cascade import Cascade, Trim, decides
 from ..finetune import Finetune, can_train
 from .budget import spend_budget
 from .state import QUICK, State, unfitted
@@ -41,6 +42,7 @@ class Auto(Pass):
     train: bool | None = Field(
         None, description="Distil between steps. By default if torch and samples allow it."
     )
+    cascade: bool = Field(True, description="Answer easy inputs early. False gives even latency.")
 
     @classmethod
     def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
@@ -60,6 +62,11 @@ class Auto(Pass):
         if self.train:
             Finetune().check_model(model, context)
 
+    def _left_out(self, context: Context) -> list[type[SearchedPass]]:
+        """Only one of ``cascade`` and ``trim`` is tried, since they fit the same stages."""
+        cascades = self.cascade and context.job.settings.goal == "speed"
+        return [Trim if cascades and decides(context.job.task) else Cascade]
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
         job, settings = context.job, context.job.settings
         if not (job.gated or job.task.lead.default_limit or settings.targeted):
@@ -77,7 +84,7 @@ class Auto(Pass):
                 reach_speedup(state)
             # If reaching a target lost too much, a search within the budget may reach it too.
             if not settings.targeted or (aim is not None and history.best.point.drop > aim):
-                spend_budget(state, ())
+                spend_budget(state, self._left_out(context))
         except (OutOfTime, KeyboardInterrupt) as end:
             notes.append(CUT_SHORT if isinstance(end, OutOfTime) else _INTERRUPTED)
             state.fallbacks.clear()  # Making them would take more searching.

@@ -19,7 +19,7 @@ from onnxshrink.layers import cost
 from onnxshrink.layers.layer import Kind
 from onnxshrink.search.cost_table import CostTable
 from onnxshrink.search.driver import Moves
-from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
+from onnxshrink.search.tradeoff import ALL, Move, Plan, TradeoffCurve
 
 from ..prune import EFFORT, Prune, PruningAnalysis, amounts
 from ..svd import FactorizableWeight, RankProbes, Svd, cheaper, find_targets
@@ -27,7 +27,6 @@ from ..svd import FactorizableWeight, RankProbes, Svd, cheaper, find_targets
 #: Units kept by each group, and the rank of each layer, 0 if it is whole. Keys tell them apart.
 Shape: TypeAlias = Plan[int]
 
-ALL = "all"
 _WIDTH, _RANK = "width ", "rank "
 _STEP, _MOST_STEPS = 0.03, 150  # A step saves this share of the cost.
 _MOST_OPTIONS = 32

@@ -16,7 +16,7 @@ from onnxshrink.core.context import UNSEEN, Context
 from onnxshrink.io.models import tensor_bytes
 from onnxshrink.layers import cost
 from onnxshrink.search.driver import Moves, SearchedPass
-from onnxshrink.search.tradeoff import Plan
+from onnxshrink.search.tradeoff import ALL, Plan
 
 from . import amounts
 from .analysis import PruningAnalysis
@@ -80,9 +80,7 @@ class Prune(SearchedPass):
                 amounts.curve(analysis, rankings, context, self.align, self.branches), build
             )
         curve = amounts.even_curve(analysis, rankings, self.align)
-        return Moves(
-            curve, lambda plan: build(amounts.even(analysis, plan[amounts.ALL], self.align))
-        )
+        return Moves(curve, lambda plan: build(amounts.even(analysis, plan[ALL], self.align)))
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         analysis, blind = _analysis(model, context), context.job.calibration is None

@@ -8,14 +8,12 @@ from onnxshrink.channels.groups import Group
 from onnxshrink.contract import Choices
 from onnxshrink.core.context import Context
 from onnxshrink.layers import cost
-from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
+from onnxshrink.search.tradeoff import ALL, Move, Plan, TradeoffCurve
 from onnxshrink.utils.errors import UsageError
 
 from .analysis import PruningAnalysis
 from .scores import Rankings
 
-#: The only key in the plans of :func:`even_curve`.
-ALL = "all"
 _EVEN_STEPS = 50
 _ELEMENT = 8  # Writing and reading an element of an activation, in multiplies.
 _NEAR = 0.05  # How far the share that is kept may be from the one asked for without a note.

@@ -17,6 +17,7 @@ from onnxshrink.evaluation.evidence import Evidence, Scale, summed
 from onnxshrink.evaluation.margins import Margins, Risks, margins, risks
 from onnxshrink.evaluation.metrics.base import Metric, joined
 from onnxshrink.evaluation.pairs import Pair, row_count
+from onnxshrink.layers.exits import EARLY
 from onnxshrink.utils.arrays import Array
 
 #: With fewer labels, a single sample moves the count by more than half a point.
@@ -48,16 +49,19 @@ class Rows(NamedTuple):
     new_confidence: Array
     before: Array  #: See ``Margins``.
     after: Array
+    early: Array
 
 
-def decide(old: Array, new: Array, sample: Array, place: Array, label: Array) -> Rows:
+def decide(
+    old: Array, new: Array, sample: Array, place: Array, label: Array, early: Array | bool = False
+) -> Rows:
     """The decisions in both models' ``(decisions, classes)`` logits."""
     old, new = np.nan_to_num(old), np.nan_to_num(new)
     answer = old.argmax(axis=1)
     others = np.where(np.arange(old.shape[1]) == answer[:, None], -np.inf, new)
     sure = [special.softmax(z, axis=1).max(axis=1) for z in (old, new)]
     answers = answer, new.argmax(axis=1), others.argmax(axis=1)
-    return Rows(sample, place, *answers, label, sure[0], sure[1], *margins(old, new))
+    return Rows(sample, place, *answers, label, sure[0], sure[1], *margins(old, new, early))
 
 
 class Decisions:
@@ -65,7 +69,7 @@ class Decisions:
 
     def __init__(self, parts: Sequence[Rows], background: int | None = None) -> None:
         self.rows = rows = Rows(*joined(parts))
-        self.margins = Margins(rows.before, rows.after).rescaled()
+        self.margins = Margins(rows.before, rows.after, rows.early).rescaled()
         self.found: Array = rows.old != (-1 if background is None else background)
 
     @cached_property
@@ -222,7 +226,9 @@ class ClassScores(Metric):
     def decisions(self, pair: Pair) -> Rows:
         old, new = map(self.logits, pair.arrays(self.output))
         at = self.places(pair, old, new)
-        return decide(old[at], new[at], pair.first + at[0], at[1], self.labels(pair, old.shape)[at])
+        early = pair.actual[EARLY].ravel()[at[0]] if EARLY in pair.actual else False
+        labels = self.labels(pair, old.shape)[at]
+        return decide(old[at], new[at], pair.first + at[0], at[1], labels, early)
 
     def classes_in(self, pair: Pair) -> Array | None:
         logits = self.logits(pair.arrays(self.output)[0])

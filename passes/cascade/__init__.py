@@ -1,0 +1,174 @@
+"""``cascade``: a cheap answer first, and the whole model only where that is unsure."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+from pydantic import Field
+
+from onnxshrink.contract import Choices, Outcome, Stage
+from onnxshrink.core.context import Context
+from onnxshrink.evaluation.gate import BUDGET
+from onnxshrink.evaluation.metrics.changes import Changes
+from onnxshrink.evaluation.metrics.entities import Entities
+from onnxshrink.evaluation.metrics.multilabel import MultiLabel
+from onnxshrink.evaluation.metrics.top1 import Top1
+from onnxshrink.evaluation.task import Task
+from onnxshrink.graph.edit import required
+from onnxshrink.graph.segment import ancestors
+from onnxshrink.layers import cost
+from onnxshrink.layers.exits import exits
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.search.driver import Moves, SearchedPass
+from onnxshrink.search.tradeoff import ALL, Move, TradeoffCurve
+from onnxshrink.utils import numerals
+from onnxshrink.utils.errors import UsageError
+
+from .exits import Trunk, find_trunk
+from .graphs import Builder
+from .stages import Stages, changes, fit_stages, node_times
+from .thresholds import Candidate, Planner, Thresholds, candidate
+from .trim import Trim
+
+__all__ = ["Cascade", "Trim", "decides"]
+
+_DECIDING = Top1, Entities, MultiLabel
+_FIRST_LOSS = 0.25  # The first plan to try is expected to lose this share of the budget.
+_LEAST_SAVING = 0.08
+#: A sample that passes all stages may take this share of the original's time, by the cost model;
+#: or this factor on the time of the model without exits.
+_SLOWEST, _HEADS = 0.75, 1.03
+_NO_GAIN = "no early answer pays within the amount or the budget"
+
+
+def decides(task: Task) -> bool:
+    """Whether all outputs are class scores or decisions, whose lead tells how sure an answer is."""
+    kinds = [x for x in task.metrics if not isinstance(x, Changes)]
+    return bool(kinds) and not task.links and all(isinstance(x, _DECIDING) for x in kinds)
+
+
+class Cascade(SearchedPass):
+    """Answer easy inputs early, and run the whole model only on the others.
+
+    For classifiers and token taggers. A cheap stage is the model at a lower resolution, its first
+    blocks, or both, under a head that is fitted to its scores. It answers where it is sure and the
+    input is like the samples. The file keeps its interface, and stores each weight once. With no
+    amount it goes as far as the quality budget allows. It always runs last.
+    """
+
+    name = "cascade"
+    stage = Stage.ADAPTIVE
+    amounts = ("early",)
+
+    early: float | None = Field(None, gt=0, lt=1, description="Answer this share of inputs early.")
+    resize: bool = Field(True, description="Let stages see an image at a lower resolution.")
+
+    @classmethod
+    def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
+        trunk = find_trunk(model, context)
+        takes = isinstance(trunk, Trunk) and decides(context.job.task)
+        return dict.fromkeys(layer.name for layer in find_layers(model)) if takes else {}
+
+    def moves(self, model: ir.Model, context: Context) -> Moves[Any]:
+        found = self._fitted(model, context)
+        return (
+            Moves.none(Outcome.unchanged(model, found)) if isinstance(found, str) else found.moves()
+        )
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        if self.adapts():
+            return super().run(model, context)
+        if isinstance(found := self._fitted(model, context), str):
+            self.check_plan(())
+            return Outcome.unchanged(model, found)
+        if self.plan is not None:
+            self.check_plan(found.names)
+            return found.build({found.names.index(x): _lead(x, y) for x, y in self.plan.items()})
+        for plan in found.planner.plans():
+            if (early := 1 - found.planner.forecast(plan).reached[-1]) >= (self.early or 0):
+                return found.build(plan)
+        outcome = found.build(plan)
+        outcome.notes.append(
+            f"cascade finds only {early:.0%} of the samples worth answering early."
+        )
+        return outcome
+
+    def _fitted(self, model: ir.Model, context: Context) -> _Fitted | str:
+        """The stages that the model offers, or why there are none."""
+        if not decides(context.job.task):
+            return "only class scores tell how sure an answer is"
+        if self.adapts() and context.job.settings.goal == "size":
+            return "a cascade saves no bytes: give early, or --goal speed"
+        if isinstance(trunk := find_trunk(model, context), str):
+            return trunk
+        seeing = context.for_search() if self.adapts() else context
+        stages = context.once("stages", lambda: fit_stages(trunk, seeing, self.resize, self.plan))
+        if stages is None:
+            return "too few samples of some class to fit a head on"
+        return _Fitted(model, trunk, stages, context)
+
+
+def _lead(name: str, text: int | str) -> float:
+    try:
+        if math.isfinite(lead := numerals.decimal(str(text).removeprefix("lead over "))):
+            return lead
+    except ValueError:
+        pass
+    raise UsageError(f"The recipe gives the stage {name!r} {text!r}. Write it as 'lead over 1.5'.")
+
+
+class _Fitted:
+    def __init__(self, model: ir.Model, trunk: Trunk, stages: Stages, context: Context) -> None:
+        self._model, self._trunk, self._job = model, trunk, context.job
+        lead = next(x for x in context.job.task.metrics if isinstance(x, _DECIDING))
+        self._exclusive = lead.axis is not None and stages.scores.shape[1] > 1
+        self._candidates = [candidate(each, stages, self._exclusive) for each in stages.found]
+        self.names = [each.exit.name for each in stages.found]
+        floats = sum(node_times(list(trunk.model.graph), trunk.shapes, floats=True).values())
+        original = floats * max(
+            self._job.multiplies / cost.multiplies(trunk.model, trunk.shapes), 1
+        )
+        slowest = max(_SLOWEST * original / stages.time, _HEADS)
+        self.planner = Planner(self._candidates, stages, slowest)
+
+    def moves(self) -> Moves[Thresholds]:
+        offered = [Move(Thresholds(), 1.0, 0.0)]
+        for plan in filter(None, self.planner.plans()):
+            time, loss, _ = self.planner.forecast(plan)
+            offered.append(Move(plan, time, BUDGET * (100 * loss + 1e-3)))
+        first = BUDGET * _FIRST_LOSS * self._job.task.leeway
+        return Moves(
+            TradeoffCurve({ALL: offered}), lambda x: self.build(x[ALL]), first, _LEAST_SAVING
+        )
+
+    def build(self, plan: Thresholds) -> Outcome:
+        if not plan:
+            return Outcome.unchanged(self._model, _NO_GAIN)
+        builder, order = Builder(self._trunk, self._job.validation.samples.padding), sorted(plan)
+        answers = [self._answer(builder, self._candidates[x], plan[x]) for x in order]
+        scores = builder.scores
+        for sure, early in reversed(answers):
+            scores = builder.exit(sure, early, scores)
+        model, changed = builder.finish(scores), dict[str, str]()
+        reached = self.planner.forecast(plan).reached
+        stages = [*(required(where, 0) for where in exits(model)), required(exits(model)[-1], 2)]
+        for value, share in reversed(list(zip(stages, reached, strict=True))):
+            for node in ancestors([value]):
+                cost.REACHED.set(node, float(share))
+        for index, share in zip(order, reached[1:], strict=True):
+            stage = self._candidates[index].stage
+            changed |= changes(self._trunk, stage, f"runs in full on {share:.0%} of the samples")
+        names = (layer.name for layer in find_layers(self._model) if layer.name not in changed)
+        leads: Choices = {self.names[x]: f"lead over {plan[x]:g}" for x in order}
+        return Outcome(model, changed, dict.fromkeys(names, "ahead of the first exit"), plan=leads)
+
+    def _answer(self, builder: Builder, each: Candidate, least: float) -> tuple[ir.Value, ir.Value]:
+        """For each row, whether the stage is sure, and its scores."""
+        at = each.stage.exit
+        scores = builder.head(at, each.head.weight, each.head.bias)
+        leads = builder.leads(at, scores, self._exclusive, least)
+        return builder.op(
+            "And", leads, builder.is_near(at, each.stage.distance, each.farthest)
+        ), scores

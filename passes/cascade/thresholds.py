@@ -1,0 +1,163 @@
+"""Choosing the stages of a cascade and their thresholds together.
+
+For a price of accuracy, a cascade should have the least mean of time plus price times loss. Stages
+are added while that falls, and each one's threshold is set with the others held. Every sample
+counts with the answer of a head that was fitted without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from scipy import optimize, special
+
+from onnxshrink.data.labels import as_logits
+from onnxshrink.evaluation.metrics.decisions import RARE
+from onnxshrink.layers import cost
+from onnxshrink.solve.ridge import Fit
+from onnxshrink.utils.arrays import Array
+
+from .stages import Stage, Stages
+
+#: For some stages, by their place among all, the lead above which each answers.
+Thresholds: TypeAlias = dict[int, float]
+
+_NEAR = 0.96  # The share of the samples whose features count as like the others'.
+_PRICES = np.geomspace(3e4, 5, 36)  # The model's time, in runs, that one lost answer is worth.
+_MOST_STAGES, _WORTH_A_STAGE = 4, 0.02  # A further stage must save this share of the time.
+_HEAD_NODES, _READ = 20, 6  # The nodes of a head and its tests, and the time to read a weight.
+_QUANTILES = (np.arange(32) + 0.5) / 32
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A stage, and what it makes of each sample."""
+
+    stage: Stage
+    head: Fit  #: The stage's head, scaled to be as confident as the model.
+    farthest: float  #: The distance from the samples' features up to which it answers.
+    leads: Array  #: Minus infinity for a sample that is farther off.
+    losses: Array  #: The answers that each sample is expected to lose here.
+    overhead: float  #: The time of the head and its tests, as a share of the model's.
+
+
+class Forecast(NamedTuple):
+    time: float  #: The mean, as a share of the model's own.
+    loss: float  #: The share of the answers that is expected to be lost.
+    reached: Array  #: The share of the samples that reaches each stage, and last the model's end.
+
+
+def candidate(stage: Stage, stages: Stages, exclusive: bool) -> Candidate:
+    def decisions(scores: Array) -> Array:
+        return scores if exclusive else as_logits(scores.reshape(-1, 1), probabilities=False)
+
+    truth, cheap = decisions(stages.scores), decisions(stage.head.held_out)
+    gain = _temperature(cheap, truth)
+    rivals = np.argsort(cheap, axis=1)[:, :-3:-1]
+    lead, margin = (-np.diff(np.take_along_axis(z, rivals, 1))[:, 0] for z in (gain * cheap, truth))
+    chances, answers = special.softmax(truth, axis=1), truth.argmax(axis=1)
+    counted = chances.max(axis=1) - np.take_along_axis(chances, rivals[:, :1], 1)[:, 0]
+    # Few answers change, so half of each loss is that of all the stage's errors at its lead.
+    errors = np.quantile(margin - lead, [0.001, 0.005, *_QUANTILES])
+    weights = np.r_[0.002, 0.006, np.full(len(_QUANTILES), 1 / len(_QUANTILES))]
+    expected = np.tanh(-(lead[:, None] + errors) / 2).clip(0) @ weights
+    counts = np.bincount(answers)
+    rarity = np.maximum(RARE * len(answers) / np.count_nonzero(counts) / counts[answers], 1)
+    starts = stages.starts * (len(truth) // len(stages.scores))
+    distances = stage.distance.of(stage.pooled)
+    farthest = float(np.quantile(distances, _NEAR))
+    head = stage.head._replace(weight=gain * stage.head.weight, bias=gain * stage.head.bias)
+    tokens = len(stages.scores) / len(starts)
+    work = head.weight.size * max(tokens, _READ) + _READ * stage.distance.directions.size
+    return Candidate(
+        stage,
+        head,
+        farthest,
+        np.where(distances < farthest, np.minimum.reduceat(lead, starts), -np.inf),
+        np.add.reduceat((rarity * counted + expected) / 2, starts),
+        (_HEAD_NODES * cost.NODE + work) / stages.time,
+    )
+
+
+def _temperature(cheap: Array, truth: Array) -> float:
+    """The factor that makes the surer half of the cheap answers as confident as the model's."""
+
+    def confidence(logits: Array) -> Array:
+        found: Array = special.softmax(logits, axis=1).max(axis=1)
+        return found
+
+    surer = np.argsort(confidence(cheap))[len(cheap) // 2 :][:: len(cheap) // 2048 + 1]
+    wanted = confidence(truth[surer]).mean()
+    found = optimize.minimize_scalar(
+        lambda gain: abs(confidence(gain * cheap[surer]).mean() - wanted) + 0.01 * abs(gain - 1),
+        bounds=(0.5, 2),
+        options={"xatol": 0.01},
+    )
+    return float(found.x)
+
+
+class Planner:
+    """``slowest`` is the most time that a sample may take, as a share of the model's own."""
+
+    def __init__(self, candidates: Sequence[Candidate], stages: Stages, slowest: float) -> None:
+        self._candidates, self._stages, self._slowest = candidates, stages, slowest
+        self._weights = stages.lengths / stages.lengths.mean()
+        self._orders = [np.argsort(-each.leads) for each in candidates]
+        self._times: dict[tuple[int, ...], Array] = {}
+
+    def plans(self) -> Iterator[Thresholds]:
+        """From the gentlest to the boldest."""
+        for price in _PRICES:
+            best, least = Thresholds(), 1.0
+            for _ in range(_MOST_STAGES):
+                more = (best | {x: np.inf} for x in range(len(self._candidates)) if x not in best)
+                tried = [
+                    self._tuned(x, price) for x in more if self._time(x).sum() <= self._slowest
+                ]
+                value, plan = min(tried, key=lambda each: each[0], default=(least, best))
+                if value > least - _WORTH_A_STAGE:
+                    break
+                best, least = plan, value
+            yield best
+
+    def _time(self, plan: Thresholds) -> Array:
+        """The time that each stage adds to those before it, and last that of the model's rest."""
+        if (key := tuple(sorted(plan))) not in self._times:
+            parts = [(self._candidates[x].stage.costs, self._candidates[x].overhead) for x in key]
+            done, times = set[str](), []
+            for costs, overhead in (*parts, (self._stages.costs, 0.0)):
+                times.append(overhead + sum(t for name, t in costs.items() if name not in done))
+                done.update(costs)
+            self._times[key] = np.array(times)
+        return self._times[key]
+
+    def _ends(self, plan: Thresholds, order: list[int]) -> tuple[Array, Array]:
+        """For each sample, the place in ``order`` of the stage that answers it, and its loss."""
+        ends, losses = np.full(len(self._weights), len(order)), np.zeros(len(self._weights))
+        for place, index in reversed(list(enumerate(order))):
+            answers = self._candidates[index].leads > plan[index]
+            ends[answers], losses[answers] = place, self._candidates[index].losses[answers]
+        return ends, losses
+
+    def forecast(self, plan: Thresholds) -> Forecast:
+        ends, losses = self._ends(plan, sorted(plan))
+        reached = np.array([np.mean(ends >= place) for place in range(len(plan) + 1)])
+        time = np.mean(self._weights * self._time(plan).cumsum()[ends])
+        return Forecast(float(time), float(losses.mean()), reached)
+
+    def _tuned(self, plan: Thresholds, price: float) -> tuple[float, Thresholds]:
+        """The plan with its new stage's threshold set, and then the others'; and its objective."""
+        order, spent = sorted(plan), self._time(plan).cumsum()
+        for index in reversed(plan):
+            own, place, ranked = self._candidates[index], order.index(index), self._orders[index]
+            ends, losses = self._ends(plan | {index: np.inf}, order)
+            gains = self._weights * (spent[ends] - spent[place]) + price * (losses - own.losses)
+            gains = np.where(np.isfinite(own.leads), np.where(ends > place, gains, 0), -np.inf)
+            totals = gains[ranked].cumsum()
+            last = own.leads[ranked[totals.argmax()]]
+            plan = plan | {index: np.floor(100 * last - 1e-3) / 100 if totals.max() > 0 else np.inf}
+        time, loss, _ = self.forecast(plan)
+        return time + price * loss if np.isfinite([*plan.values()]).all() else np.inf, plan
