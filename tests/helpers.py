@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import numpy_helper
 
 import onnxshrink
@@ -90,7 +91,8 @@ def kernels(model):
 
 
 def integer_kernels(model):
-    return sum(count for op_type, count in kernels(model).items() if op_type in INTEGER_KERNELS)
+    nodes = ir.from_proto(saved_by_onnxruntime(model, "ALL")).graph.all_nodes()
+    return sum(node.op_type in INTEGER_KERNELS for node in nodes)
 
 
 def tensors(model):

@@ -19,17 +19,27 @@ def branch_at_exits(model: ir.Model) -> None:
         return
     per_row = dependents(graph, graph.inputs)
     varying = dependents(graph, graph.inputs, lambda *_: True)
+    gathered = set[str]()
     for where in found:
-        _branch(editor, where, per_row, varying)
+        _branch(editor, where, per_row, varying, gathered)
     remove_unused(model)
 
 
-def _branch(editor: Editor, where: ir.Node, per_row: set[ir.Value], varying: set[ir.Value]) -> None:
-    """``varying`` values depend on the inputs; those ``per_row`` on more than their shapes."""
+def _branch(
+    editor: Editor,
+    where: ir.Node,
+    per_row: set[ir.Value],
+    varying: set[ir.Value],
+    gathered: set[str],
+) -> None:
+    """``varying`` values depend on the inputs, and those ``per_row`` on more than their shapes.
+
+    The ``gathered`` values bring rows into the branches of earlier exits, and must stay there.
+    """
     graph, (sure, early, later) = where.graph, (required(where, slot) for slot in range(3))
     assert graph is not None
     needed = set(ancestors(graph.outputs, {name_of(later)}))
-    behind = set(ancestors([later])) - needed
+    behind = {node for node in ancestors([later], gathered) if node.graph is graph} - needed
     moved = [node for node in graph if node in behind]
 
     unsure = editor.op(where, "Not", editor.op(where, "Reshape", sure, ints(-1)))
@@ -53,6 +63,7 @@ def _branch(editor: Editor, where: ir.Node, per_row: set[ir.Value], varying: set
             result = twin.outputs[value.index() or 0]
         elif value in per_row:
             result = editor.op(first, "Gather", value, rows)
+            gathered.add(name_of(result))
         else:
             return value
         for kind in (per_row, varying):

@@ -26,11 +26,11 @@ from onnxshrink.search.tradeoff import ALL, Move, TradeoffCurve
 from onnxshrink.utils import numerals
 from onnxshrink.utils.errors import UsageError
 
-from .exits import Trunk, find_trunk
 from .graphs import Builder
 from .stages import Stages, changes, fit_stages, node_times
 from .thresholds import Candidate, Planner, Thresholds, candidate
 from .trim import Trim
+from .trunk import Trunk, find_trunk
 
 __all__ = ["Cascade", "Trim", "decides"]
 

@@ -17,7 +17,7 @@ from onnxshrink.layers.exits import IS_EXIT
 from onnxshrink.solve.ridge import Distance
 from onnxshrink.utils.arrays import Array
 
-from .exits import Exit, Size, Trunk
+from .trunk import Exit, Size, Trunk
 
 
 def _floats(array: Any) -> Array:

@@ -22,8 +22,8 @@ from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.solve.ridge import Distance, Features, Fit
 from onnxshrink.utils.arrays import Array, Shapes
 
-from .exits import Exit, Size, Trunk
 from .graphs import Builder
+from .trunk import Exit, Size, Trunk
 
 LEAST_SAMPLES = 64
 _EFFORT, _MOST_ROWS = 5, 12_000

@@ -15,9 +15,9 @@ from onnxshrink.layers.layer import find_layers, layers_of
 from onnxshrink.search.driver import Moves, SearchedPass
 from onnxshrink.search.tradeoff import ALL, Move, TradeoffCurve
 
-from .exits import Trunk, find_trunk
 from .graphs import Builder
 from .stages import Stage, Stages, changes, fit_stages
+from .trunk import Trunk, find_trunk
 
 _LEAST_SAVING = 0.05
 _NO_GAIN = "no cheaper stage is within the amount or the budget"

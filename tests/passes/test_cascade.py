@@ -1,0 +1,160 @@
+"""Cascades and static cuts, judged in onnxruntime against the original."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxshrink
+from tests.cases import CASES
+from tests.classifiers import convnet, pictures, sentences, transformer
+from tests.helpers import declared, integer_kernels, run
+from tests.kinds import KINDS
+
+MODELS = {
+    "convnet": (convnet, pictures),
+    "old opset": (lambda: convnet(opset=11), pictures),
+    "new opset": (lambda: convnet(opset=18), pictures),
+    "probabilities and a label": (lambda: convnet(ending="label"), pictures),
+    "one probability": (lambda: convnet(ending="probabilities", classes=1), pictures),
+    "sentences": (transformer, sentences),
+    "tags": (lambda: transformer(tags=True), sentences),
+}
+
+
+@cache
+def cascaded(name, passes="cascade,quant"):
+    make, samples = MODELS[name]
+    model = make()
+    return model, onnxshrink.optimize(model, passes, data=samples(1200)[0]), samples
+
+
+def answers(model, feeds):
+    scores = run(model, feeds)[0]
+    found = scores.argmax(axis=-1) if scores.shape[-1] > 1 else scores[:, 0] > 0.5
+    return found[feeds["attention_mask"] == 1] if found.ndim == 2 else found
+
+
+def branches(model):
+    return sum(node.op_type == "If" for node in model.graph.node)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_most_inputs_are_answered_early_and_as_the_original_would(name):
+    model, result, samples = cascaded(name)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert declared(result.model) == declared(model) and branches(result.model) == 1
+    assert result.report.early_share > 0.5
+    assert result.report.after.multiplies < 0.7 * result.report.before.multiplies
+    fresh, _ = samples(1000, seed=1)
+    assert np.mean(answers(model, fresh) != answers(result.model, fresh)) < 0.02
+
+
+@pytest.mark.parametrize("name", ["convnet", "sentences", "tags"])
+def test_an_answer_does_not_rest_on_the_others_in_its_batch(name):
+    _, result, samples = cascaded(name, "cascade:early=0.6,quant:mode=static")
+    feeds, _ = samples(60, seed=2)
+    singles = [run(result.model, {k: x[[row]] for k, x in feeds.items()})[0] for row in range(60)]
+    assert np.allclose(np.concatenate(singles), run(result.model, feeds)[0], atol=0.05)
+
+
+def test_rows_that_are_handed_over_get_the_whole_models_answer():
+    model, result, _ = cascaded("convnet", "cascade:early=0.6,quant:mode=static")
+    whole = onnxshrink.optimize(model, "quant:mode=static", data=pictures(1200)[0]).model
+    feeds, _ = pictures(1000, seed=3)
+    same = np.isclose(run(whole, feeds)[0], run(result.model, feeds)[0], atol=1e-4).all(axis=1)
+    assert abs(1 - same.mean() - result.report.early_share) < 0.08
+    assert 0.6 <= result.report.early_share + 0.05 < 1
+
+
+def test_weights_are_stored_once_and_stay_on_integer_kernels():
+    model, result, _ = cascaded("convnet")
+    whole = onnxshrink.optimize(model, "quant", data=pictures(1200)[0]).model
+    assert any(node.op_type == "Resize" for node in result.model.graph.node)
+    assert result.model.ByteSize() < 1.35 * whole.ByteSize()
+    assert integer_kernels(result.model) > integer_kernels(whole) >= 9
+
+
+@pytest.mark.parametrize("kind", ["noise", "stripes", "bright"])
+def test_inputs_unlike_the_samples_are_handed_over(kind):
+    model, result, _ = cascaded("convnet")
+    x = pictures(300, seed=4)[0]["x"]
+    noise = np.random.default_rng(0).standard_normal(x.shape)
+    stripes = 2 * noise[..., :1, :1] * np.resize([1, -1], 32)
+    feeds = {"x": {"noise": x + 2 * noise, "stripes": x + stripes, "bright": x + 1.5}[kind]}
+    feeds["x"] = feeds["x"].astype(np.float32)
+    whole = onnxshrink.optimize(model, "quant", data=pictures(1200)[0]).model
+    assert np.mean(answers(whole, feeds) != answers(result.model, feeds)) < 0.03
+
+
+def test_padding_on_the_left_is_no_obstacle():
+    model, result, _ = cascaded("sentences")
+    feeds, _ = sentences(500, seed=5, left=True)
+    assert np.mean(answers(model, feeds) != answers(result.model, feeds)) < 0.02
+
+
+def test_a_fixed_batch_of_one():
+    model = convnet(batch=1)
+    result = onnxshrink.optimize(model, "cascade,quant", data=pictures(1200)[0])
+    assert branches(result.model) and declared(result.model) == declared(model)
+
+
+def test_the_report_has_the_tail_of_the_latency():
+    report = cascaded("convnet")[1].report
+    assert 0 < report.after.latency_p95_ms <= report.after.latency_worst_ms
+    assert report.before.latency_worst_ms and report.timed_samples > 100
+
+
+def test_without_integer_kernels_no_stage_runs_beside_the_model():
+    """It would make the worst case slower than the original."""
+    _, result, _ = cascaded("convnet", "cascade")
+    assert "Resize" not in str(result.model.graph.node)
+
+
+@pytest.mark.parametrize("passes", ["cascade,quant", "trim,quant"])
+def test_a_recipe_repeats_it(passes, tmp_path):
+    model, result, _ = cascaded("convnet", passes)
+    result.save_recipe(recipe := tmp_path / "plan.toml")
+    assert onnxshrink.optimize(model, recipe=recipe, data=pictures(1200)[0]).model == result.model
+    recipe.write_text(recipe.read_text().replace(" at ", " near "))
+    with pytest.raises(onnxshrink.UsageError, match="not in this model"):
+        onnxshrink.optimize(model, recipe=recipe, data=pictures(1200)[0])
+
+
+@pytest.mark.parametrize("cascade", [True, False])
+def test_auto_builds_one_unless_latency_must_be_even(cascade):
+    _, result, _ = cascaded("convnet", f"auto:train=false:cascade={cascade}")
+    assert branches(result.model) == cascade and (result.report.early_share is None) != cascade
+
+
+@pytest.mark.parametrize("count", [None, 40])
+def test_without_enough_samples_nothing_is_answered_early(count):
+    result = onnxshrink.optimize(convnet(), "cascade,quant", data=count and pictures(count)[0])
+    assert not branches(result.model)
+
+
+@pytest.mark.parametrize("name", ["convnet", "sentences", "tags"])
+def test_a_static_cut_saves_work_on_every_input(name):
+    model, result, samples = cascaded(name, "trim,quant")
+    assert not branches(result.model) and declared(result.model) == declared(model)
+    assert result.report.after.multiplies < 0.8 * result.report.before.multiplies
+    fresh, _ = samples(1000, seed=1)
+    assert np.mean(answers(model, fresh) != answers(result.model, fresh)) < 0.03
+
+
+def test_a_stated_cut_for_size_drops_weights():
+    model = transformer()
+    options = {"data": sentences(600)[0], "goal": "size", "max_drop": "off"}
+    result = onnxshrink.optimize(model, "trim:keep=0.5", **options)
+    assert 0.25 < result.model.ByteSize() / model.ByteSize() < 0.52
+
+
+@pytest.mark.parametrize("name", CASES | KINDS)
+def test_every_graph_is_cut_or_left_with_its_interface(name):
+    model, feeds = (CASES | KINDS)[name]()
+    feeds = {key: np.concatenate([x, x[::-1]]) for key, x in feeds.items()}
+    result = onnxshrink.optimize(model, "trim:keep=0.9", data=feeds, max_drop="off").model
+    onnx.checker.check_model(result, full_check=True)
+    one = {key: x[:1] for key, x in feeds.items()}
+    assert [np.shape(x) for x in run(result, one)] == [np.shape(x) for x in run(model, one)]
