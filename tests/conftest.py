@@ -1,12 +1,17 @@
+import onnx_ir as ir
 import pytest
+
+INTEGER = "Quantize", "DynamicQuantize", "MatMulNBits"
 
 
 def made_up_seconds(model):
     """Time follows the number of weights and the kernel. Bits and tables make no difference."""
     tables = {node.inputs[0] for node in model.graph if node.op_type == "Gather"}
-    stored = (x.const_value for x in model.graph.initializers.values() if x not in tables)
+    constants = (node.outputs[0] for node in model.graph if node.op_type == "Constant")
+    values = (x for x in (*model.graph.initializers.values(), *constants) if x not in tables)
+    stored = map(ir.convenience.get_const_tensor, values)
     weights = sum(x.size for x in stored if sum(side > 1 for side in x.shape) > 1)
-    integers = any(x.op_type.startswith(("Quantize", "DynamicQuantize")) for x in model.graph)
+    integers = any(x.op_type.startswith(INTEGER) for x in model.graph)
     return 1e-5 + weights * (1e-9 if integers else 4e-9)
 
 

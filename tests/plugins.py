@@ -13,4 +13,6 @@ def install(monkeypatch, kind, beside=""):
     places = {kind.name: "a_package", "broken": "a_missing_package:Broken"}
     points = [EntryPoint(name, place, parsing.GROUP) for name, place in places.items()]
     points += [plugins.entry_points(group=parsing.GROUP)[x] for x in ("clean", *beside.split())]
-    monkeypatch.setattr(plugins, "entry_points", lambda group: EntryPoints(points).select(group=group))
+    monkeypatch.setattr(
+        plugins, "entry_points", lambda group: EntryPoints(points).select(group=group)
+    )

@@ -10,7 +10,7 @@ from onnxshrink.pipeline.parsing import build_pipeline
 
 KEPT = Report.load(Path(__file__).parent / "report/version1.json")
 MISSED = replace(KEPT, quality=replace(KEPT.quality, drop=4.0, passed=False))
-JOB = SimpleNamespace(fit=None, settings=SimpleNamespace(time_limit=900, exclude=()))
+JOB = SimpleNamespace(calibration=None, settings=SimpleNamespace(time_limit=900, exclude=()))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from onnxshrink.search.cost_table import CostTable
 from onnxshrink.search.driver import Moves
 from onnxshrink.search.tradeoff import Move, Plan, TradeoffCurve
 
-from ..prune import EFFORT, Prune, PruningAnalysis, amounts
+from ..prune import EFFORT, Prune, PruningAnalysis, options
 from ..svd import FactorizableWeight, RankProbes, Svd, cheaper, find_targets
 
 #: Units kept by each group, and the rank of each layer, 0 if it is whole. Keys tell them apart.
@@ -54,12 +54,12 @@ class SearchSpace:
         self._groups = {_WIDTH + group.name: group for group in analysis.groups}
         self._errors = {
             _WIDTH + name: {count: rankings[name].error(count) for count in _few(counts)}
-            for name, counts in amounts.options(analysis, cost.ALIGNMENT, branches=True).items()
+            for name, counts in options(analysis, cost.ALIGNMENT, branches=True).items()
         }
         for name, target in self._targets.items():
             lost = calibrator.errors[name]
-            options = _few([0, *cheaper(target)[::-1]])
-            self._errors[_RANK + name] = {r: float(lost[r]) if r else 0.0 for r in options}
+            ranks = _few([0, *cheaper(target)[::-1]])
+            self._errors[_RANK + name] = {r: float(lost[r]) if r else 0.0 for r in ranks}
         self._layers = {layer.name: layer for layer in context.layers(draft.model)[0]}
         self._taps: defaultdict[str, list[tuple[str, bool, float]]] = defaultdict(list)
         self._touched = {_RANK + name: {name} for name in self._targets}

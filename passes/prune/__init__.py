@@ -19,12 +19,13 @@ from onnxshrink.search.driver import Moves, SearchedPass
 from onnxshrink.search.tradeoff import Plan
 
 from . import amounts
+from .amounts import options
 from .analysis import PruningAnalysis
 from .probe import calibrate
 from .rebuild import rebuild
 from .scores import EFFORT, Rankings, Score, rank
 
-__all__ = ["EFFORT", "Prune", "PruningAnalysis", "amounts"]
+__all__ = ["EFFORT", "Prune", "PruningAnalysis", "options"]
 
 #: The share of the channels that is kept when no budget can decide.
 DEFAULT_KEEP = 0.6
