@@ -72,7 +72,7 @@ def sentences(count, seed=0, tags=False, left=False):
     }, ids % CLASSES if tags else labels
 
 
-def transformer(tags=False, width=128):
+def transformer(tags=False, width=256):
     b, feeds = Builder(2), sentences(2)[0]
     ids, mask = (b.feed(name, feeds[name], ("N", "T")) for name in feeds)
     table = np.tile(b.noise(CLASSES, width, scale=1), (WORDS // CLASSES, 1))
@@ -80,12 +80,12 @@ def transformer(tags=False, width=128):
     real = b.op("Unsqueeze", b.op("Cast", mask, to=TensorProto.FLOAT), b.ints(1))
     hidden = b.op("Mul", b.op("Sub", real, b.const(1)), b.const(1e4))
     heads = b.op("Concat", b.op("Shape", ids), b.ints(width), axis=0)
-    for _ in range(5):
+    for _ in range(3):
         query, key, value = (b.op("Reshape", b.matmul(x, width, width), heads) for _ in range(3))
         scores = b.op("MatMul", query, b.op("Transpose", key, perm=[0, 2, 1]))
         weights = b.op("Softmax", b.op("Add", b.op("Mul", scores, b.const(0.02)), hidden))
         x = b.op("Add", x, b.op("Mul", b.op("MatMul", weights, value), b.const(0.3)))
-        inner = b.matmul(b.op("Relu", b.matmul(x, width, 4 * width)), 4 * width, width)
+        inner = b.matmul(b.op("Relu", b.matmul(x, width, 2 * width)), 2 * width, width)
         x = b.op("Add", x, b.op("Mul", inner, b.const(0.3)))
         x = b.op("LayerNormalization", x, b.const(np.ones(width)))
     if tags:

@@ -168,7 +168,7 @@ class _Fitted:
         """For each row, whether the stage is sure, and its scores."""
         at = each.stage.exit
         scores = builder.head(at, each.head.weight, each.head.bias)
-        leads = builder.leads(at, scores, self._exclusive, least)
-        return builder.op(
-            "And", leads, builder.is_near(at, each.stage.distance, each.farthest)
-        ), scores
+        near = builder.is_near(at, each.stage.distance, each.farthest)
+        if at.size:
+            near = builder.op("And", near, builder.has_detail(*each.detail))
+        return builder.op("And", builder.leads(at, scores, self._exclusive, least), near), scores

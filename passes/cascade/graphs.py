@@ -140,6 +140,19 @@ class Builder:
         near = self.op("Less", self.op("Sub", *squares), _floats(most))
         return self.op("Unsqueeze", near, ints(2)) if self._trunk.per_token else near
 
+    @cached_property
+    def detail(self) -> ir.Value:
+        """``[batch, 1]``: the mean step between neighbouring pixels, which a resize would hide."""
+        image, axes, steps = self._values[self._trunk.image], ints(2, 3), ints(4, 4)
+        ends = (ints(0, 0), ints(-1, -1)), (ints(1, 1), ints(1 << 30, 1 << 30))
+        difference = self.op("Sub", *(self.op("Slice", image, *x, axes, steps) for x in ends))
+        return self._reduce("ReduceMean", self.op("Flatten", self.op("Abs", difference)), [1], True)
+
+    def has_detail(self, least: float, most: float) -> ir.Value:
+        """For each row, whether the image is neither more blurred nor noisier than the samples."""
+        above = self.op("GreaterOrEqual", self.detail, _floats(least))
+        return self.op("And", above, self.op("LessOrEqual", self.detail, _floats(most)))
+
     def exit(self, sure: ir.Value, early: ir.Value, later: ir.Value) -> ir.Value:
         node = self._node("Where", sure, early, later)
         IS_EXIT.set(node, True)

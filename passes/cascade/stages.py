@@ -41,6 +41,7 @@ class Stage:
     head: Fit
     pooled: Array  #: The features of each sample.
     distance: Distance
+    detail: Array  #: At a lower resolution, how much of it each image has; else zeros.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def fit_stages(
         found = _times_to_exits(trunk, size, context)
         named = _likely(found, total) if only is None else [x for x in found if x.name in only]
         costs |= {at: {name: t / total for name, t in found[at].items()} for at in named}
-    scores, lengths, features, pooled = _observe(trunk, list(costs), samples, context)
+    scores, lengths, detail, features, pooled = _observe(trunk, list(costs), samples, context)
     stages = []
     for at in context.job.track(list(costs), "Fitting heads"):
         if not (np.isfinite(features[at]).all() and np.isfinite(scores).all()):
@@ -100,7 +101,8 @@ def fit_stages(
             head = _rescaled(features[at], scores)
         else:
             head = (Features(features[at]) if trunk.per_token else components).regress(scores)
-        stages.append(Stage(at, costs[at], head, pooled[at], components.distance()))
+        seen = detail if at.size else np.zeros(len(lengths))
+        stages.append(Stage(at, costs[at], head, pooled[at], components.distance(), seen))
     stages.sort(key=lambda stage: sum(stage.costs.values()))
     starts = np.cumsum(lengths) - lengths if trunk.per_token else np.arange(len(scores))
     return Stages(stages, scores, starts, lengths, {x: t / total for x, t in times.items()}, total)
@@ -149,12 +151,13 @@ def _likely(found: dict[Exit, dict[str, float]], total: float) -> list[Exit]:
 
 def _observe(
     trunk: Trunk, exits: list[Exit], samples: Samples, context: Context
-) -> tuple[Array, Array, dict[Exit, Array], dict[Exit, Array]]:
-    """The scores, each sample's length, and by exit what its head reads and its pooled features."""
+) -> tuple[Array, Array, Array, dict[Exit, Array], dict[Exit, Array]]:
+    """The scores; each sample's length and detail; by exit, its head's and the pooled features."""
     builder = Builder(trunk, samples.padding)
     features = {at: name_of(builder.features(at)) for at in exits}
     pooled = {at: name_of(builder.pooled(at)) for at in exits}
-    shown = (builder.scores, *map(builder.features, exits), *map(builder.pooled, exits))
+    detail = builder.detail if trunk.image else builder.scores
+    shown = (builder.scores, detail, *map(builder.features, exits), *map(builder.pooled, exits))
     run = Session(lower(builder.showing(shown), context.job.backend, packed=False)).run
     parts: defaultdict[str, list[Array]] = defaultdict(list)
     lengths = []
@@ -169,7 +172,13 @@ def _observe(
             parts[name].append(rows.reshape(-1, array.shape[-1]))
     arrays = {name: np.concatenate(each) for name, each in parts.items()}
     by_exit = ({at: arrays[name] for at, name in x.items()} for x in (features, pooled))
-    return arrays[trunk.scores], np.array(lengths, int), next(by_exit), next(by_exit)
+    return (
+        arrays[trunk.scores],
+        np.array(lengths, int),
+        arrays[name_of(detail)][:, 0],
+        next(by_exit),
+        next(by_exit),
+    )
 
 
 def _rescaled(own: Array, wanted: Array) -> Fit:

@@ -26,6 +26,7 @@ from .stages import Stage, Stages
 Thresholds: TypeAlias = dict[int, float]
 
 _NEAR = 0.96  # The share of the samples whose features count as like the others'.
+_ODD_DETAIL = 0.005  # This share of the images counts as too blurred, and as many as too noisy.
 _PRICES = np.geomspace(3e4, 5, 36)  # The model's time, in runs, that one lost answer is worth.
 _MOST_STAGES, _WORTH_A_STAGE = 4, 0.02  # A further stage must save this share of the time.
 _HEAD_NODES, _READ = 20, 6  # The nodes of a head and its tests, and the time to read a weight.
@@ -39,7 +40,8 @@ class Candidate:
     stage: Stage
     head: Fit  #: The stage's head, scaled to be as confident as the model.
     farthest: float  #: The distance from the samples' features up to which it answers.
-    leads: Array  #: Minus infinity for a sample that is farther off.
+    detail: tuple[float, float]  #: The least and the most detail of an image that it answers.
+    leads: Array  #: Minus infinity for a sample that is outside either limit.
     losses: Array  #: The answers that each sample is expected to lose here.
     overhead: float  #: The time of the head and its tests, as a share of the model's.
 
@@ -69,6 +71,8 @@ def candidate(stage: Stage, stages: Stages, exclusive: bool) -> Candidate:
     starts = stages.starts * (len(truth) // len(stages.scores))
     distances = stage.distance.of(stage.pooled)
     farthest = float(np.quantile(distances, _NEAR))
+    least, most = np.quantile(stage.detail, [_ODD_DETAIL, 1 - _ODD_DETAIL])
+    near = (distances < farthest) & (least <= stage.detail) & (stage.detail <= most)
     head = stage.head._replace(weight=gain * stage.head.weight, bias=gain * stage.head.bias)
     tokens = len(stages.scores) / len(starts)
     work = head.weight.size * max(tokens, _READ) + _READ * stage.distance.directions.size
@@ -76,7 +80,8 @@ def candidate(stage: Stage, stages: Stages, exclusive: bool) -> Candidate:
         stage,
         head,
         farthest,
-        np.where(distances < farthest, np.minimum.reduceat(lead, starts), -np.inf),
+        (least, most),
+        np.where(near, np.minimum.reduceat(lead, starts), -np.inf),
         np.add.reduceat((rarity * counted + expected) / 2, starts),
         (_HEAD_NODES * cost.NODE + work) / stages.time,
     )

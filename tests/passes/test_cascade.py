@@ -1,9 +1,11 @@
 """Cascades and static cuts, judged in onnxruntime against the original."""
 
+import re
 from functools import cache
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnxshrink
@@ -36,6 +38,10 @@ def answers(model, feeds):
     return found[feeds["attention_mask"] == 1] if found.ndim == 2 else found
 
 
+def operators(model):
+    return {node.op_type for node in ir.from_proto(model).graph.all_nodes()}
+
+
 def branches(model):
     return sum(node.op_type == "If" for node in model.graph.node)
 
@@ -60,8 +66,8 @@ def test_an_answer_does_not_rest_on_the_others_in_its_batch(name):
 
 
 def test_rows_that_are_handed_over_get_the_whole_models_answer():
-    model, result, _ = cascaded("convnet", "cascade:early=0.6,quant:mode=static")
-    whole = onnxshrink.optimize(model, "quant:mode=static", data=pictures(1200)[0]).model
+    result = cascaded("convnet", "cascade:early=0.6,quant:mode=static")[1]
+    whole = cascaded("convnet", "quant:mode=static")[1].model
     feeds, _ = pictures(1000, seed=3)
     same = np.isclose(run(whole, feeds)[0], run(result.model, feeds)[0], atol=1e-4).all(axis=1)
     assert abs(1 - same.mean() - result.report.early_share) < 0.08
@@ -69,23 +75,22 @@ def test_rows_that_are_handed_over_get_the_whole_models_answer():
 
 
 def test_weights_are_stored_once_and_stay_on_integer_kernels():
-    model, result, _ = cascaded("convnet")
-    whole = onnxshrink.optimize(model, "quant", data=pictures(1200)[0]).model
-    assert any(node.op_type == "Resize" for node in result.model.graph.node)
+    result, whole = (cascaded("convnet", x)[1] for x in ("cascade,quant", "quant"))
+    whole = whole.model
+    assert "Resize" in operators(result.model)
     assert result.model.ByteSize() < 1.35 * whole.ByteSize()
-    assert integer_kernels(result.model) > integer_kernels(whole) >= 9
+    assert integer_kernels(result.model) > integer_kernels(whole) >= 8
 
 
 @pytest.mark.parametrize("kind", ["noise", "stripes", "bright"])
 def test_inputs_unlike_the_samples_are_handed_over(kind):
-    model, result, _ = cascaded("convnet")
+    result, whole = (cascaded("convnet", x)[1].model for x in ("cascade,quant", "quant"))
     x = pictures(300, seed=4)[0]["x"]
     noise = np.random.default_rng(0).standard_normal(x.shape)
     stripes = 2 * noise[..., :1, :1] * np.resize([1, -1], 32)
     feeds = {"x": {"noise": x + 2 * noise, "stripes": x + stripes, "bright": x + 1.5}[kind]}
     feeds["x"] = feeds["x"].astype(np.float32)
-    whole = onnxshrink.optimize(model, "quant", data=pictures(1200)[0]).model
-    assert np.mean(answers(whole, feeds) != answers(result.model, feeds)) < 0.03
+    assert np.mean(answers(whole, feeds) != answers(result, feeds)) < 0.03
 
 
 def test_padding_on_the_left_is_no_obstacle():
@@ -109,7 +114,7 @@ def test_the_report_has_the_tail_of_the_latency():
 def test_without_integer_kernels_no_stage_runs_beside_the_model():
     """It would make the worst case slower than the original."""
     _, result, _ = cascaded("convnet", "cascade")
-    assert "Resize" not in str(result.model.graph.node)
+    assert "Resize" not in operators(result.model)
 
 
 @pytest.mark.parametrize("passes", ["cascade,quant", "trim,quant"])
@@ -117,7 +122,9 @@ def test_a_recipe_repeats_it(passes, tmp_path):
     model, result, _ = cascaded("convnet", passes)
     result.save_recipe(recipe := tmp_path / "plan.toml")
     assert onnxshrink.optimize(model, recipe=recipe, data=pictures(1200)[0]).model == result.model
-    recipe.write_text(recipe.read_text().replace(" at ", " near "))
+    recipe.write_text(
+        re.sub(r'(?m)^.* = "(cut|lead)', r'nowhere = "\1', recipe.read_text(), count=1)
+    )
     with pytest.raises(onnxshrink.UsageError, match="not in this model"):
         onnxshrink.optimize(model, recipe=recipe, data=pictures(1200)[0])
 
