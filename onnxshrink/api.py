@@ -10,7 +10,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxshrink.contract import Pass
+from onnxshrink.contract import Pass, Stage
 from onnxshrink.core.job import Job, prepare_job
 from onnxshrink.core.settings import Settings
 from onnxshrink.data.sources import DataSource
@@ -87,7 +87,10 @@ def optimize(
         step.check_setup(settings)
     original = load_model(model)
     size = stored_size(model, original)
-    seconds = settings.time_limit if steps[-1].searches else seconds
+    # A search for less work goes as far as the held-out samples vouch for, so it gets more of them.
+    cutting = any(x.adapts() and x.stage in (Stage.STRUCTURE, Stage.ADAPTIVE) for x in steps)
+    if steps[-1].searches or (cutting and settings.max_drop != "off"):
+        seconds = settings.time_limit
     config = read_config(model)
     job = prepare_job(
         original, data, eval_data, metric, settings, progress, config=config, search_seconds=seconds

@@ -60,6 +60,9 @@ class Found:
     error: float = 0.0  #: The estimated error of its plan.
     error_in_budget: float = 0.0  #: The estimated error that would use the whole budget.
 
+    def fallbacks(self, moves: Moves[Any]) -> list[Fallback]:
+        return gentler(lambda: moves, lambda: self.error)
+
 
 class SearchedPass(Pass):
     """Base of the passes that offer moves. ``auto`` tries each installed one."""
@@ -81,7 +84,11 @@ class SearchedPass(Pass):
             return moves.following(whole | self.plan)
         if context.budget is None:
             return moves.at(moves.curve.point_within_error(moves.first_guess))
-        return search(model, moves, context).outcome or moves.at(0)
+        found = search(model, moves, context)
+        if found.outcome is not None and self.stage is Stage.ADAPTIVE:
+            # Gentler plans spare the earlier passes from being redone.
+            found.outcome.fallbacks = [*found.fallbacks(moves), partial(moves.at, 0)]
+        return found.outcome or moves.at(0)
 
 
 def search(start: ir.Model, moves: Moves[T], context: Context, fine: bool = False) -> Found:

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxshrink.contract import Outcome, Stage
 from onnxshrink.pipeline.parsing import GROUP
-from onnxshrink.search.driver import Found, Moves, SearchedPass, gentler, search
+from onnxshrink.search.driver import Found, Moves, SearchedPass, search
 from onnxshrink.search.history import Trial
 from onnxshrink.utils.plugins import installed
 
@@ -72,7 +72,7 @@ def _try_moves(
     if found.outcome is None:
         return found, None
     quantized = replace(moves, build=lambda plan: state.quantize_gently(moves.build(plan)))
-    state.fallbacks[:0] = gentler(lambda: quantized, lambda: found.error)
+    state.fallbacks[:0] = found.fallbacks(quantized)
     state.adapt(trial := state.quantize_and_measure(found.outcome))
     return found, trial
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from onnxshrink.contract import Fallback, Outcome, Pass
@@ -15,7 +14,7 @@ from onnxshrink.layers import fake_quant
 from onnxshrink.layers.layer import Kind, find_layers
 from onnxshrink.lowering.lower import lower
 from onnxshrink.search import cost_table
-from onnxshrink.search.driver import Moves, SearchedPass, gentler, search
+from onnxshrink.search.driver import Moves, SearchedPass, search
 from onnxshrink.search.history import SAME, Trial, TrialHistory
 from onnxshrink.search.tradeoff import TradeoffCurve
 from onnxshrink.train.config import are_few
@@ -118,9 +117,7 @@ class State:
             moves = after(outcome, step, step.moves(outcome.model, context))
             found = search(outcome.model, moves, context)
             if found.outcome is not None:
-                found.outcome.fallbacks = gentler(
-                    partial(replace, moves), partial(float, found.error)
-                )
+                found.outcome.fallbacks = found.fallbacks(moves)
                 self.measure(found.outcome, static=False)
             if self.history.best is best:
                 self.adaptive.remove(step)
