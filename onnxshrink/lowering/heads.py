@@ -24,7 +24,8 @@ _FUSED_PERMS: dict[tuple[int, ...], tuple[int, ...]] = {
 def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:
     projections: defaultdict[ir.Value, dict[Layer, ir.Node]] = defaultdict(dict)
     for layer in layers:
-        if layer.kind is Kind.DENSE and (transpose := _head_split(layer)) is not None:
+        fits = layer.kind is Kind.DENSE and len(layer.output.shape or ()) == 3
+        if fits and (transpose := head_split(layer.output)) is not None:
             projections[layer.input][layer] = transpose
     for x, found in projections.items():
         readers = [layer.node for layer in found]
@@ -40,11 +41,15 @@ def put_tokens_first(editor: Editor, layers: list[Layer]) -> None:
         for node in readers:
             node.replace_input_with(0, turned)
         for layer, transpose in found.items():
-            perm = _FUSED_PERMS[permutation(transpose, 4)]
-            transpose.attributes["perm"] = ir.AttrInt64s("perm", perm)
-            for value in (layer.input, layer.node.outputs[0], layer.output, transpose.inputs[0]):
-                assert value is not None
+            read_tokens_first(transpose)
+            for value in (layer.input, layer.node.outputs[0], layer.output):
                 value.shape = None
+
+
+def read_tokens_first(transpose: ir.Node) -> None:
+    """Adapt the Transpose of :func:`head_split` to ``[tokens, batch, heads, width]``."""
+    transpose.attributes["perm"] = ir.AttrInt64s("perm", _FUSED_PERMS[permutation(transpose, 4)])
+    required(transpose, 0).shape = None
 
 
 def _serves_only(quantize: ir.Node, restore: ir.Node, readers: list[ir.Node]) -> bool:
@@ -58,10 +63,9 @@ def _serves_only(quantize: ir.Node, restore: ir.Node, readers: list[ir.Node]) ->
     )
 
 
-def _head_split(layer: Layer) -> ir.Node | None:
-    """The Transpose that brings the heads of a layer's output to the front, for a product."""
-    shape, reshape = layer.output.shape, read_by(layer.output, "Reshape")
-    if shape is None or len(shape) != 3 or reshape is None:
+def head_split(value: ir.Value) -> ir.Node | None:
+    """The Transpose that brings the heads of a value of rank 3 to the front, for a product."""
+    if (reshape := read_by(value, "Reshape")) is None:
         return None
     target, transpose = constant(reshape.inputs[1]), read_by(reshape.outputs[0], "Transpose")
     if target is None or len(target) != 4 or target[:2].any() or transpose is None:

@@ -39,8 +39,7 @@ class Reference:
     """
 
     def __init__(self, model: ir.Model, samples: Samples) -> None:
-        half = any(tensor.dtype in _HALVES for tensor in tensors(model))
-        self._tolerance = _HALF_TOLERANCE if half else _TOLERANCE
+        self._tolerance = tolerance_of(model)
         session = Session(model, as_written=True)
         self._feeds = [samples.first.feed]
         self._expected = [_outputs(session, samples.first.feed)]
@@ -64,14 +63,19 @@ class Reference:
         except RunError:
             return False
         by_output = zip(zip(*self._expected, strict=True), zip(*actual, strict=True), strict=True)
-        return all(_agree(old, new, self._tolerance) for old, new in by_output)
+        return all(agree(old, new, self._tolerance) for old, new in by_output)
+
+
+def tolerance_of(model: ir.Model) -> float:
+    half = any(tensor.dtype in _HALVES for tensor in tensors(model))
+    return _HALF_TOLERANCE if half else _TOLERANCE
 
 
 def _outputs(session: Session, feed: Feed) -> list[Array]:
     return [as_array(output) for output in session.run(feed).values()]
 
 
-def _agree(expected: tuple[Array, ...], actual: tuple[Array, ...], tolerance: float) -> bool:
+def agree(expected: tuple[Array, ...], actual: tuple[Array, ...], tolerance: float) -> bool:
     """Compares one output over all feeds."""
     if [array.shape for array in expected] != [array.shape for array in actual]:
         return False
