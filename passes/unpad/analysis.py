@@ -98,15 +98,12 @@ def _packing(model: ir.Model, padding: Padding, context: Context) -> Packing | s
     region = find_region(products, barred, from_tokens(model, padding), probes)
     if not region:
         return "no product works on [batch, tokens, channels]"
-    zeroed = dict[str, None]()
-    for probe in probes:
-        influence = Influence(model, region, probe)
-        for output in filter(influence.reaches, model.graph.outputs):
-            if not influence.spares(output):
-                return f"padded positions may affect the output {output.name!r}"
-            if all(each.runs_over_tokens(output) for each in probes):
-                zeroed[name_of(output)] = None
-    return Packing(model, padding, region, list(zeroed), probes)
+    traces = [Influence(model, region, probe) for probe in probes]
+    zeroed = [x for x in model.graph.outputs if not all(trace.spares(x) for trace in traces)]
+    for output in zeroed:
+        if not all(trace.spares_real_tokens(output) for trace in traces):
+            return f"padded positions may affect the output {output.name!r}"
+    return Packing(model, padding, region, list(map(name_of, zeroed)), probes)
 
 
 def _unrounded(model: ir.Model) -> ir.Model:

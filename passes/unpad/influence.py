@@ -31,7 +31,7 @@ _LOWEST_SCORE = -1e4  # BERT's masks add this, and most others add less.
 
 
 class Influence:
-    """The flags of each tainted tensor on one probe. An axis of size 1 stands for all entries."""
+    """The flags of the tensors on one probe. An axis of size 1 stands for all entries."""
 
     def __init__(self, model: ir.Model, region: Region, probe: Probe) -> None:
         self._probe = probe
@@ -45,23 +45,30 @@ class Influence:
                     flags = flags & _TAINTED | skipped.reshape(
                         skipped.shape + self._unit(value)[2:]
                     )
-                if (flags & _TAINTED).any():
-                    self._flags[value] = flags
+                if flags.any():
+                    self._flags[value] = _compact(flags)
 
-    def reaches(self, output: ir.Value) -> bool:
-        """Whether any entry of an output may have changed."""
-        return output in self._flags
+    def _reaches(self, value: ir.Value | None) -> bool:
+        """Whether any entry of a value may have changed."""
+        return value in self._flags and bool((self._flags[value] & _TAINTED).any())
 
     def spares(self, output: ir.Value) -> bool:
-        """Whether an output is intact but for padded positions and rows without a real token."""
-        if output not in self._flags:
+        """Whether an output is intact in each row that has a real token."""
+        if not self._reaches(output):
             return True
-        real, shape = self._probe.real, self._probe.shapes.get(name_of(output), ())
-        flags = np.broadcast_to(self._flags[output], shape)
-        if self._probe.runs_over_tokens(output):
-            # Zeros must not take the place of scores that the model has lowered on purpose.
-            return not (flags[real] & _TAINTED).any() and not (flags & _LOW).any()
-        return shape[:1] == real.shape[:1] and not (flags[real.any(axis=1)] & _TAINTED).any()
+        real, flags = self._probe.real, self._whole(output)
+        return flags.shape[:1] == real.shape[:1] and not (flags[real.any(axis=1)] & _TAINTED).any()
+
+    def spares_real_tokens(self, output: ir.Value) -> bool:
+        """Whether an output has a value per token, and is intact at the real ones."""
+        if not self._probe.runs_over_tokens(output):
+            return False
+        flags = self._whole(output)
+        # Zeros must not take the place of scores that the model has lowered on purpose.
+        return not (flags[self._probe.real] & _TAINTED).any() and not (flags & _LOW).any()
+
+    def _whole(self, value: ir.Value) -> Array:
+        return np.broadcast_to(self._of(value), self._probe.shapes.get(name_of(value), ()))
 
     def _unit(self, value: ir.Value) -> tuple[int, ...]:
         return (1,) * len(self._probe.shapes.get(name_of(value), ()))
@@ -71,18 +78,18 @@ class Influence:
             return self._flags[value]
         if (content := self._probe.content(value)) is None:
             return np.zeros(self._unit(value), np.uint8)
-        return np.asarray((content == 0) * _ZERO | (content.astype(float) <= _LOWEST_SCORE) * _LOW)
+        return _compact((content == 0) * _ZERO | (content.astype(float) <= _LOWEST_SCORE) * _LOW)
 
     def _through(self, node: ir.Node, result: ir.Value) -> Array:
         probe, x = self._probe, node.inputs[0]
         routes, unit = routes_of(node, probe), self._unit(result)
-        if is_op(node, *RESHAPES, "Expand") and not any(v in self._flags for v in node.inputs[1:]):
+        if is_op(node, *RESHAPES, "Expand") and not any(map(self._reaches, node.inputs[1:])):
             assert x is not None
             if is_op(node, "Expand"):
                 return self._of(x).reshape(unit[len(probe.shape(x)) :] + self._of(x).shape)
             return np.broadcast_to(self._of(x), probe.shape(x)).reshape(probe.shape(result))
         if routes is None:
-            return np.full(unit, _TAINTED)
+            return np.full(unit, _TAINTED if any(map(self._reaches, node.inputs)) else _CLEAN)
         if (flags := self._masking(node, routes)) is not None:
             return flags.reshape(unit[flags.ndim :] + flags.shape)
         tainted = (slot for slot, value in enumerate(node.inputs) if value in self._flags)
@@ -99,7 +106,7 @@ class Influence:
 
     def _masking(self, node: ir.Node, routes: dict[int, Route]) -> Array | None:
         """The flags behind a node that applies the mask or carries its effect on, or else None."""
-        if node.domain or (is_op(node, "MatMul") and node.inputs[1] not in self._flags):
+        if node.domain or (is_op(node, "MatMul") and not self._reaches(node.inputs[1])):
             return None
         operands = (self._of(required(node, slot)) for slot in routes)
         match node.op_type:
@@ -135,6 +142,14 @@ class Influence:
                 met = counts.astype(np.float32) @ taint.astype(np.float32) > 0
                 return np.asarray((a & _TAINTED).max(-1, keepdims=True) | met)
         return None
+
+
+def _compact(flags: Array) -> Array:
+    """The flags with one entry along each axis on which they do not vary."""
+    for axis in range(flags.ndim):
+        if flags.shape[axis] and (flags == (first := flags.take([0], axis))).all():
+            flags = first
+    return np.array(flags)
 
 
 def _union(flags: Iterable[Array]) -> Array:

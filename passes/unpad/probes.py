@@ -17,7 +17,7 @@ from onnxshrink.runtime.session import RunError, Session
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.utils.arrays import Array, Feed, Shapes
 
-_KINDS = 5  # The number of paddings that `_rows` gives.
+_KINDS = 6  # The number of paddings that `_rows` gives.
 _BATCHES = (5, 3)
 _SHORTEST, _LONGEST = 6, 13  # The bounds on the length of the longer probes.
 
@@ -75,9 +75,9 @@ def make_probes(model: ir.Model, sample: Feed, padding: Padding) -> list[Probe]:
 
 
 def _rows(length: int) -> list[Array]:
-    """Padding on the right, on the left, in between, nowhere and everywhere."""
+    """Padding on the right, on the left, in between, nowhere, everywhere, and at all but one."""
     at = np.arange(length)
-    return [at < (length + 1) // 2, at >= length // 3, at % 3 != 1, at >= 0, at < 0]
+    return [at < (length + 1) // 2, at >= length // 3, at % 3 != 1, at >= 0, at < 0, at < 1]
 
 
 def _feeds(model: ir.Model, session: Session, sample: Feed, padding: Padding) -> Iterator[Feed]:

@@ -29,7 +29,7 @@ def packed(
     for node in list(model.graph):
         rewriter.visit(node, region.get(name_of(node), []))
     for output in list(model.graph.outputs):
-        if name_of(output) in zeroed:
+        if name_of(output) in zeroed or (output in rewriter.inside and output.is_graph_output()):
             rewriter.fill(output)
     for value in rewriter.inside:
         value.shape = value.shape and ir.Shape([1, None, *value.shape[2:]])
