@@ -333,3 +333,25 @@ def test_a_recipe_repeats_the_result(tmp_path):
     path.write_text(path.read_text().replace('"packed"', '"folded"'))
     with pytest.raises(UsageError, match="folded"):
         helpers.shrink(net.model, None, net.feeds, recipe=path)
+
+
+def test_an_input_that_has_the_masks_length_by_chance_is_not_packed():
+    class Pair(Encoder):
+        def tokens(self, x):
+            other = self.feed("other", self.noise(48, 12, WIDTH), ("N", "S", WIDTH))
+            self.op("Identity", self.linear(other, WIDTH, WIDTH), out="z")
+            return x
+
+    net = Pair()
+    output = onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, ("N", "S", WIDTH))
+    net.model.graph.output.append(output)
+    result, record = shrunk(net)
+    assert len(record.changed) == PRODUCTS
+    feed = net.draw(paddings(net.rng, 4, 9)) | {"other": net.noise(4, 5, WIDTH)}
+    np.testing.assert_allclose(helpers.run(result, feed)[1], helpers.run(net.model, feed)[1], 1e-5)
+
+
+def test_packing_twice_changes_nothing_more():
+    net = Encoder()
+    net.model, _ = shrunk(net)
+    assert not shrunk(net)[1].changed
