@@ -23,10 +23,11 @@ from onnxshrink.evaluation.flags import with_flags_set
 from onnxshrink.evaluation.joining import groups, joined_batch, joined_outputs
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import Broken, Pair, numbered, row_count
+from onnxshrink.evaluation.pooling import pooled
 from onnxshrink.evaluation.rollouts import Rollout, rollout
 from onnxshrink.evaluation.sizes import other_sizes
 from onnxshrink.evaluation.task import Task
-from onnxshrink.layers.exits import EARLY
+from onnxshrink.layers.exits import CROSS_VALIDATED, EARLY
 from onnxshrink.lowering.lower import EARLY_FLAGS
 from onnxshrink.runtime.session import RunError, Session, as_array
 from onnxshrink.utils.arrays import Array, Feed, Shapes
@@ -74,6 +75,8 @@ class Gate:
         if (make := EARLY_FLAGS.get(model)) is not None:
             run = partial(_with_flags, run, Session(make()).run, flags)
         scores = self._judge(references[0], run, label, risk)
+        if (more := CROSS_VALIDATED.get(model)) is not None:
+            scores = [pooled(x, references[0].metrics, more, risk) for x in scores]
         early = float(np.concatenate(flags).mean()) if flags else None
         derived = [x for each in references[1:] for x in self._judge(each, run, label, risk)]
         return Assessment([*scores, *derived], early)

@@ -7,11 +7,30 @@ counted and lowered like any others.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, remove_unused, required
 from onnxshrink.graph.meta import MetaKey
+from onnxshrink.utils.arrays import Array
 
+
+class CrossValidated(NamedTuple):
+    """A cascade's answers to its calibration samples, each by heads and thresholds made without it.
+
+    They test the early answers as fairly as held-out samples do, and there are more of them.
+    """
+
+    whole: Array  #: The scores of the model without exits, with a row for each sample or token.
+    scores: Array  #: Those of the cascade.
+    samples: Array  #: The sample of each row.
+    early: Array  #: Whether each row is answered early.
+    exclusive: bool  #: Whether the classes exclude each other.
+    spent: float  #: The share of the budget that the model without exits uses, on held-out samples.
+
+
+CROSS_VALIDATED = MetaKey[CrossValidated | None]("cross-validated", None)
 #: Marks a Where node as an exit. Its condition has one entry for each row of the batch.
 IS_EXIT = MetaKey("exit", False)
 #: The output of :func:`early_flags`.

@@ -20,7 +20,7 @@ from onnxshrink.graph.edit import (
 from onnxshrink.graph.meta import MetaKey
 from onnxshrink.graph.operators import MOVERS
 from onnxshrink.layers import fake_quant
-from onnxshrink.layers.exits import early_flags, exits
+from onnxshrink.layers.exits import CROSS_VALIDATED, early_flags, exits
 from onnxshrink.layers.fake_quant import Kernel
 from onnxshrink.layers.layer import Kind, Layer, find_layers, layers_of
 from onnxshrink.lowering import block_kernels, lstm_kernel, xnor
@@ -74,6 +74,7 @@ def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) 
     remove_unused(model)
     branch_at_exits(model)
     if exits(working):
+        CROSS_VALIDATED.set(model, CROSS_VALIDATED.get(working))
         EARLY_FLAGS.set(model, lambda: lower(early_flags(working), backend, packed=False))
     return model
 

@@ -75,6 +75,9 @@ def build_pipeline(spec: PassSpec) -> list[Pass]:
 
 
 def _check_order(passes: list[Pass]) -> None:
+    adaptive = [each.name for each in passes if each.stage is Stage.ADAPTIVE]
+    if adaptive and (search := next((each for each in passes if each.searches), None)):
+        raise UsageError(f"{search.name} tries {adaptive[0]} by itself. Leave one of them out.")
     grid = next((at for at, each in enumerate(passes) if each.stage is Stage.GRID), len(passes))
     late = [each for each in passes[grid:] if each.stage is Stage.STRUCTURE]
     if late:

@@ -165,7 +165,8 @@ class _Candidates:
         job, passes = self._job, self._passes
         thinning = [at for at in self.adapts if passes[at].stage is Stage.STRUCTURE]
         # No use of the budget gains as much as integers do, so what they need is found first.
-        last = passes[-1].stage is Stage.GRID and len(passes) - 1 in self.adapts
+        final = max(at for at, step in enumerate(passes) if step.stage is not Stage.ADAPTIVE)
+        last = passes[final].stage is Stage.GRID and final in self.adapts
         alone = self._bounded and thinning and last and not passes[-1].searches
         if self._bounded and not passes[-1].searches:
             job = replace(job, deadline=job.deadline - _LAST_TIME * job.settings.time_limit)

@@ -44,8 +44,11 @@ def times_by_feed(
     """
     if len(models) > 1 and any(map(is_big, models)):
         return [times_by_feed([model], feeds, threads, seconds)[0] for model in models]
-    shapes = [tuple(array.shape for array in feed.values()) for feed in feeds]
-    # A model that does not branch is timed on only the first feed of each shape.
+    shapes = [
+        [(x.shape, x.dtype.kind in "biu" and np.count_nonzero(x)) for x in feed.values()]
+        for feed in feeds
+    ]
+    # A model that does not branch is timed on only the first feed of each shape and padding.
     alike = [range(len(feeds)) if branches(x) else list(map(shapes.index, shapes)) for x in models]
     sessions = [Session(model, threads) for model in models]
     rounds = _ROUNDS if len(feeds) <= _FEW_FEEDS else _ROUNDS_ON_MANY

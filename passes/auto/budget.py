@@ -48,7 +48,6 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
     state.adaptive = [x for x in steps if x.stage is Stage.ADAPTIVE and not state.for_size]
     state.adapt(plain)
     room = _SIZE_SHARES[2] if state.for_size else state.room(plain)
-    room *= _BESIDE_ADAPTIVE if state.history.best.point.drop > plain.point.drop else 1
     drafts = [(start, plain)]
     # Widths and ranks come last and together, since weighing them takes longest.
     for step in (*(x for x in steps if x.stage is Stage.STRUCTURE), None):
@@ -67,7 +66,21 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
 def _try_moves(
     state: State, draft: Outcome, moves: Moves[Any], share: float
 ) -> tuple[Found, Trial | None]:
-    """Search the float model within a share of the budget, and quantize what is found."""
+    """Search the float model within a share of the budget, and quantize what is found.
+
+    Where adaptive moves need a part of that, a search within the rest comes first.
+    """
+    if state.history.best.point.drop > state.best_static.point.drop + _LEAST_ROOM:
+        found, trial = _search_and_quantize(state, draft, moves, _BESIDE_ADAPTIVE * share)
+        if trial is None:
+            return found, trial
+        moves = replace(moves, first_guess=found.error / _BESIDE_ADAPTIVE)
+    return _search_and_quantize(state, draft, moves, share)
+
+
+def _search_and_quantize(
+    state: State, draft: Outcome, moves: Moves[Any], share: float
+) -> tuple[Found, Trial | None]:
     found = search(draft.model, moves, state.leaving_time_to_quantize(share))
     if found.outcome is None:
         return found, None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from pydantic import Field
 
@@ -19,10 +20,10 @@ from onnxshrink.evaluation.task import Task
 from onnxshrink.graph.edit import required
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.layers import cost
-from onnxshrink.layers.exits import exits
+from onnxshrink.layers.exits import CROSS_VALIDATED, CrossValidated, exits
 from onnxshrink.layers.layer import find_layers
 from onnxshrink.search.driver import Moves, SearchedPass
-from onnxshrink.search.tradeoff import ALL, Move, TradeoffCurve
+from onnxshrink.search.tradeoff import ALL, Move, Plan, TradeoffCurve
 from onnxshrink.utils import numerals
 from onnxshrink.utils.errors import UsageError
 
@@ -35,7 +36,7 @@ from .trunk import Trunk, find_trunk
 __all__ = ["Cascade", "Trim", "decides"]
 
 _DECIDING = Top1, Entities, MultiLabel
-_FIRST_LOSS = 0.25  # The first plan to try is expected to lose this share of the budget.
+_FIRST_LOSS = 0.35  # The first plan to try is expected to lose this share of the budget.
 _LEAST_SAVING = 0.08
 #: A sample that passes all stages may take this share of the original's time, by the cost model;
 #: or this factor on the time of the model without exits.
@@ -86,7 +87,7 @@ class Cascade(SearchedPass):
         if self.plan is not None:
             self.check_plan(found.names)
             return found.build({found.names.index(x): _lead(x, y) for x, y in self.plan.items()})
-        for plan in found.planner.plans():
+        for _, plan in found.planner.plans():
             if (early := 1 - found.planner.forecast(plan).reached[-1]) >= (self.early or 0):
                 return found.build(plan)
         outcome = found.build(plan)
@@ -132,16 +133,38 @@ class _Fitted:
         )
         slowest = max(_SLOWEST * original / stages.time, _HEADS)
         self.planner = Planner(self._candidates, stages, slowest)
+        self._stages, self._context = stages, context
 
-    def moves(self) -> Moves[Thresholds]:
-        offered = [Move(Thresholds(), 1.0, 0.0)]
-        for plan in filter(None, self.planner.plans()):
+    def moves(self) -> Moves[float]:
+        """Each move is a price of accuracy."""
+        plans = {price: plan for price, plan in self.planner.plans() if plan}
+        offered = [Move(math.inf, 1.0, 0.0)]
+        for price, plan in plans.items():
             time, loss, _ = self.planner.forecast(plan)
-            offered.append(Move(plan, time, BUDGET * (100 * loss + 1e-3)))
+            offered.append(Move(price, time, BUDGET * (100 * loss + 1e-3)))
+
+        def build(choice: Plan[float]) -> Outcome:
+            outcome = self.build(plans.get(choice[ALL], {}))
+            if outcome.changed and self._context.budget is not None:
+                CROSS_VALIDATED.set(outcome.model, self._cross_validated(choice[ALL]))
+            return outcome
+
         first = BUDGET * _FIRST_LOSS * self._job.task.leeway
-        return Moves(
-            TradeoffCurve({ALL: offered}), lambda x: self.build(x[ALL]), first, _LEAST_SAVING
+        return Moves(TradeoffCurve({ALL: offered}), build, first, _LEAST_SAVING)
+
+    def _cross_validated(self, price: float) -> CrossValidated | None:
+        """None if the test samples come from elsewhere, so that these say nothing about them."""
+        job, scores = self._job, self._stages.scores
+        if job.calibration is None or job.calibration.records is not job.test.samples.records:
+            return None
+        samples = np.repeat(
+            np.arange(len(starts := self._stages.starts)), np.diff(starts, append=len(scores))
         )
+        answering, answers = self.planner.cross_validated(price)[samples], scores.copy()
+        for index in set(answering) - {-1}:
+            answers[answering == index] = self._candidates[index].head.held_out[answering == index]
+        spent = self._context.spent(self._model)
+        return CrossValidated(scores, answers, samples, answering >= 0, self._exclusive, spent)
 
     def build(self, plan: Thresholds) -> Outcome:
         if not plan:

@@ -7,6 +7,7 @@ counts with the answer of a head that was fitted without it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -27,8 +28,9 @@ Thresholds: TypeAlias = dict[int, float]
 
 _NEAR = 0.96  # The share of the samples whose features count as like the others'.
 _ODD_DETAIL = 0.005  # This share of the images counts as too blurred, and as many as too noisy.
-_PRICES = np.geomspace(3e4, 5, 36)  # The model's time, in runs, that one lost answer is worth.
+_PRICES = np.geomspace(1500, 5, 48)  # The model's time, in runs, that one lost answer is worth.
 _MOST_STAGES, _WORTH_A_STAGE = 4, 0.02  # A further stage must save this share of the time.
+_FOLDS = 5
 _HEAD_NODES, _READ = 20, 6  # The nodes of a head and its tests, and the time to read a weight.
 _QUANTILES = (np.arange(32) + 0.5) / 32
 
@@ -73,7 +75,7 @@ def candidate(stage: Stage, stages: Stages, exclusive: bool) -> Candidate:
     farthest = float(np.quantile(distances, _NEAR))
     least, most = np.quantile(stage.detail, [_ODD_DETAIL, 1 - _ODD_DETAIL])
     near = (distances < farthest) & (least <= stage.detail) & (stage.detail <= most)
-    head = stage.head._replace(weight=gain * stage.head.weight, bias=gain * stage.head.bias)
+    head = Fit(*(gain * each for each in stage.head))
     tokens = len(stages.scores) / len(starts)
     work = head.weight.size * max(tokens, _READ) + _READ * stage.distance.directions.size
     return Candidate(
@@ -113,20 +115,31 @@ class Planner:
         self._orders = [np.argsort(-each.leads) for each in candidates]
         self._times: dict[tuple[int, ...], Array] = {}
 
-    def plans(self) -> Iterator[Thresholds]:
-        """From the gentlest to the boldest."""
-        for price in _PRICES:
-            best, least = Thresholds(), 1.0
-            for _ in range(_MOST_STAGES):
-                more = (best | {x: np.inf} for x in range(len(self._candidates)) if x not in best)
-                tried = [
-                    self._tuned(x, price) for x in more if self._time(x).sum() <= self._slowest
-                ]
-                value, plan = min(tried, key=lambda each: each[0], default=(least, best))
-                if value > least - _WORTH_A_STAGE:
-                    break
-                best, least = plan, value
-            yield best
+    def plans(self) -> Iterator[tuple[float, Thresholds]]:
+        """Prices with their best plans, from the gentlest to the boldest."""
+        return ((price, self._plan(price, np.ones(len(self._weights), bool))) for price in _PRICES)
+
+    def cross_validated(self, price: float) -> Array:
+        """For each sample, the candidate that answers it under a plan made without it, or -1."""
+        folds = np.arange(len(self._weights)) % _FOLDS
+        found = np.empty(len(folds), int)
+        for fold in range(_FOLDS):
+            plan = self._plan(price, folds != fold)
+            ends, _ = self._ends(plan, order := sorted(plan))
+            found[folds == fold] = np.array([*order, -1])[ends[folds == fold]]
+        return found
+
+    def _plan(self, price: float, seen: Array) -> Thresholds:
+        best, least = Thresholds(), float(self._weights[seen].mean())
+        for _ in range(_MOST_STAGES):
+            more = (best | {x: np.inf} for x in range(len(self._candidates)) if x not in best)
+            allowed = (x for x in more if self._time(x).sum() <= self._slowest)
+            tried = (self._tuned(x, price, seen) for x in allowed)
+            value, plan = min(tried, key=lambda each: each[0], default=(least, best))
+            if value > least - _WORTH_A_STAGE:
+                break
+            best, least = plan, value
+        return best
 
     def _time(self, plan: Thresholds) -> Array:
         """The time that each stage adds to those before it, and last that of the model's rest."""
@@ -153,16 +166,18 @@ class Planner:
         time = np.mean(self._weights * self._time(plan).cumsum()[ends])
         return Forecast(float(time), float(losses.mean()), reached)
 
-    def _tuned(self, plan: Thresholds, price: float) -> tuple[float, Thresholds]:
-        """The plan with its new stage's threshold set, and then the others'; and its objective."""
+    def _tuned(self, plan: Thresholds, price: float, seen: Array) -> tuple[float, Thresholds]:
+        """The objective on the ``seen`` samples, and the plan with each threshold set in turn."""
         order, spent = sorted(plan), self._time(plan).cumsum()
         for index in reversed(plan):
-            own, place, ranked = self._candidates[index], order.index(index), self._orders[index]
+            own, place = self._candidates[index], order.index(index)
+            ranked = self._orders[index][seen[self._orders[index]]]
             ends, losses = self._ends(plan | {index: np.inf}, order)
             gains = self._weights * (spent[ends] - spent[place]) + price * (losses - own.losses)
             gains = np.where(np.isfinite(own.leads), np.where(ends > place, gains, 0), -np.inf)
-            totals = gains[ranked].cumsum()
-            last = own.leads[ranked[totals.argmax()]]
-            plan = plan | {index: np.floor(100 * last - 1e-3) / 100 if totals.max() > 0 else np.inf}
-        time, loss, _ = self.forecast(plan)
-        return time + price * loss if np.isfinite([*plan.values()]).all() else np.inf, plan
+            if (totals := gains[ranked].cumsum()).max() <= 0:
+                return np.inf, plan
+            last = float(own.leads[ranked[totals.argmax()]])
+            plan = plan | {index: math.floor(100 * last - 1e-3) / 100}
+        ends, losses = self._ends(plan, order)
+        return float(np.mean((self._weights * spent[ends] + price * losses)[seen])), plan

@@ -12,6 +12,7 @@ from onnxshrink.graph.edit import is_op, name_of, remove_unused, required
 from onnxshrink.graph.operators import made_by
 from onnxshrink.graph.segment import subgraphs
 from onnxshrink.io.opset import opset
+from onnxshrink.layers.exits import IS_EXIT
 from onnxshrink.runtime.equivalence import agree, tolerance_of
 from onnxshrink.runtime.session import RunError, Session, as_array
 from onnxshrink.utils.arrays import Array
@@ -23,7 +24,6 @@ from .rewrite import packed
 
 NO_MASK = "no padding mask"
 _OPSET = 11  # GatherND and CumSum came with this opset.
-_CASCADE = "cascade/"
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def find_packing(model: ir.Model, context: Context) -> Packing | str:
     """The packing of a model, or why there is none."""
     if not (readings := paddings(context)):
         return NO_MASK
-    if any(subgraphs(node) or name_of(node).startswith(_CASCADE) for node in model.graph):
+    if any(subgraphs(node) or IS_EXIT.get(node) for node in model.graph):
         return "the model has control flow or a cascade"
     if opset(model) < _OPSET:
         return f"packing needs opset {_OPSET}"

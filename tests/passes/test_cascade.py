@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from scipy import special
 
 import onnxshrink
 from tests.cases import CASES
@@ -93,10 +94,37 @@ def test_inputs_unlike_the_samples_are_handed_over(kind):
     assert np.mean(answers(whole, feeds) != answers(result, feeds)) < 0.03
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_bound_holds_where_early_answers_cost_something(seed):
+    """The original's own probabilities are the truth here, so the loss has a closed form."""
+    model, data = transformer(), sentences(1000, seed)[0]
+    result = onnxshrink.optimize(model, "cascade,quant", data=data, seed=seed, max_drop=0.5)
+    fresh, _ = sentences(3000, seed=99)
+    chances = special.softmax(run(model, fresh)[0], axis=1)
+    lost = chances.max(axis=1) - chances[np.arange(3000), answers(result.model, fresh)]
+    assert result.report.early_share > 0.3 and 100 * lost.mean() < result.report.quality.bound
+
+
+def test_samples_from_elsewhere_are_judged_on_their_own():
+    model, data, others = transformer(), sentences(1200)[0], sentences(60, seed=1)[0]
+    alone = onnxshrink.optimize(model, "cascade,quant", data=data, eval_data=others).report
+    assert (alone.early_share or 0) < cascaded("sentences")[1].report.early_share
+
+
 def test_padding_on_the_left_is_no_obstacle():
     model, result, _ = cascaded("sentences")
     feeds, _ = sentences(500, seed=5, left=True)
     assert np.mean(answers(model, feeds) != answers(result.model, feeds)) < 0.02
+
+
+def test_unpad_leaves_a_cascade_alone():
+    _, result, _ = cascaded("sentences", "cascade,unpad,quant")
+    assert branches(result.model) and not result.report.passes[-1].changed
+
+
+def test_auto_takes_no_adaptive_pass_beside_it():
+    with pytest.raises(onnxshrink.UsageError, match="by itself"):
+        onnxshrink.optimize(convnet(), "cascade,auto")
 
 
 def test_a_fixed_batch_of_one():

@@ -163,11 +163,6 @@ class Encoder(Builder):
         test = self.op("Greater", self.op("ReduceMax", x, keepdims=0), self.const(0))
         return self.op("If", test, then_branch=branch("a"), else_branch=branch("b"))
 
-    def cascaded(self, x):
-        x = self.op("Tanh", x)
-        self.nodes[-1].name = "cascade/head"
-        return x
-
 
 def shrunk(net, passes="unpad", **options):
     result = helpers.shrink(net.model, passes, **{"data": net.feeds, **options})
@@ -279,7 +274,6 @@ def test_integer_kernels_still_fuse(mode):
         ({"between": "convolved"}, "may affect"),
         ({"between": "centred_on_batch"}, "may affect"),
         ({"between": "branching"}, "control flow"),
-        ({"between": "cascaded"}, "cascade"),
     ],
     ids=str,
 )
