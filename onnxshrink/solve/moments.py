@@ -34,12 +34,12 @@ class Moments:
     cross: Array  #: ``XᵀE``
     held_back: tuple[Array, Array] | None = None  #: Centred ``X`` and ``E`` of other samples.
 
-    def damped(self) -> Array:
-        """``H`` plus a ridge, which grows when there are few rows for the inputs."""
+    def damped(self, caution: float = 0.1) -> Array:
+        """``H`` plus a ridge, which grows by ``caution`` with the inputs for each row."""
         inputs = self.covariance.shape[1]
         variance = np.einsum("gii->g", self.covariance) / inputs
         floor = 1e-6 * np.square(self.mean_x).mean(axis=(1, 2)) + 1e-30
-        ridge = (DAMPING + 0.1 * inputs / self.rows) * np.maximum(variance, floor)
+        ridge = (DAMPING + caution * inputs / self.rows) * np.maximum(variance, floor)
         damped = self.covariance.copy()
         np.einsum("gii->gi", damped)[...] += ridge[:, None]
         return damped

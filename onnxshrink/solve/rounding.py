@@ -12,10 +12,31 @@ import numpy as np
 from scipy import linalg
 
 from onnxshrink.solve.grids import Snap
+from onnxshrink.solve.moments import Moments
 from onnxshrink.utils.arrays import Array
 
 _BLOCK = 64
 _GRADIENT_STEPS = 12
+#: The prior of a covariance counts as this many rows for each input.
+_PRIOR_ROWS = 0.6
+_MOST_LEARNT = 0.95  # The rest of the prior is always a ridge.
+
+
+def covariance_with_prior(moments: Moments) -> Array:
+    """The damped covariance to expect of new samples, even with fewer rows than inputs.
+
+    Training draws weights toward the directions in which their inputs vary, so ``W Wᵀ`` tells of
+    those that the samples lack. It spans only as many as there are outputs; a ridge has the others.
+    """
+    _, inputs, outputs = moments.weight.shape
+    learnt = _MOST_LEARNT * min(outputs / inputs, 1)
+    covariance = moments.damped(_PRIOR_ROWS * (1 - learnt))
+    # Every output counts alike, whatever gain has been folded into it.
+    directions = moments.weight / (np.linalg.norm(moments.weight, axis=1, keepdims=True) + 1e-30)
+    variance = np.einsum("gii->g", moments.covariance).clip(0)[:, None, None]
+    directions *= np.sqrt(variance * (_PRIOR_ROWS * learnt * inputs / moments.rows / outputs))
+    covariance += directions @ directions.transpose(0, 2, 1)
+    return covariance
 
 
 def round_with_feedback(weight: Array, covariance: Array, snap: Snap) -> Array:

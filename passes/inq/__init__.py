@@ -15,10 +15,11 @@ from pydantic import Field, field_validator
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.core.context import Context
 from onnxshrink.core.settings import Duration, Settings
-from onnxshrink.graph.edit import Editor
+from onnxshrink.graph.edit import Editor, is_op, other_input, sole_reader
 from onnxshrink.layers import fake_quant
-from onnxshrink.layers.layer import Layer, layers_by_name
+from onnxshrink.layers.layer import Kind, Layer, find_layers, layers_by_name
 from onnxshrink.lowering import packing
+from onnxshrink.solve.rounding import covariance_with_prior
 from onnxshrink.train.config import are_few
 from onnxshrink.utils import numerals
 from onnxshrink.utils.torchrun import rank
@@ -46,7 +47,7 @@ _BY_BITS = {
 class Inq(Pass):
     """Make every weight zero or a power of two, a share at a time.
 
-    Each step snaps the largest free weights to their levels and freezes them. The others then make
+    Each step snaps large free weights to their levels and freezes them. The others then make
     up for that: by least squares on the samples and, if torch is installed, by training. Without
     data it only snaps. The file holds packed codes, which onnxruntime decodes at load.
     """
@@ -97,6 +98,7 @@ class Inq(Pass):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         packs = gridding.require_opset(model, context, packing.OPSET)
+        _shortcuts_first(model)
         weights, untouched = gridding.float_weights(model, context)
         outcome = Outcome(model, untouched=untouched, notes=[] if packs else [gridding.NOT_PACKED])
         names = [gridding.lead_of(readers).name for readers in weights]
@@ -155,7 +157,7 @@ class Inq(Pass):
         rng = np.random.default_rng(job.settings.seed) if self.partition == "random" else None
         for layer in job.track(_named(model, names), "Snapping weights"):
             moments, matrix = gridding.observe(calibrator, layer, model), layer.matrix()
-            fit = None if moments is None else (moments.refit(), moments.damped())
+            fit = None if moments is None else (moments.refit(), covariance_with_prior(moments))
             if layer.name not in states:
                 matrix = matrix if fit is None else fit[0]
                 states[layer.name] = Progress.start(matrix, self.bits, self.range)
@@ -163,6 +165,18 @@ class Inq(Pass):
                 matrix = states[layer.name].advance(matrix, share, rng, fit)
             gridding.set_weight(editor, layer, matrix, moments)
             fake_quant.FROZEN.set(layer.weight, layer.layout.to_tensor(states[layer.name].frozen))
+
+
+def _shortcuts_first(model: ir.Model) -> None:
+    """Where two layers are added, put the one with more inputs last, to make up for the other."""
+    layers = {layer.output: layer for layer in find_layers(model)}
+    for output, layer in layers.items():
+        add = sole_reader(output)
+        if add is None or not is_op(add, "Add"):
+            continue
+        other = layers.get(other_input(add, output))
+        if other and layer.kind is not Kind.OTHER and other.layout.fan_in < layer.layout.fan_in:
+            add.prepend([node for node in (layer.node, layer.bias_node) if node is not None])
 
 
 def _named(model: ir.Model, names: list[str]) -> list[Layer]:

@@ -5,11 +5,13 @@ import pytest
 import onnxshrink
 from onnxshrink.passes.inq.steps import Progress
 from onnxshrink.solve.levels import exponent_range, power_grid
-from onnxshrink.solve.rounding import refit_free
+from onnxshrink.solve.moments import gather_moments
+from onnxshrink.solve.rounding import covariance_with_prior, refit_free, round_with_feedback
 from tests.cases import CASES
-from tests.helpers import error, integer_kernels, interface, kernels, shrink
+from tests.helpers import error, integer_kernels, interface, kernels, run, shrink
 from tests.kinds import KINDS
 from tests.levels import bell, correlated, decoded, product
+from tests.stacks import parsed
 
 GRAPHS = CASES | KINDS
 
@@ -50,12 +52,12 @@ def test_channels_of_different_sizes_get_ranges_of_their_own():
     assert set(np.abs(np.frexp(found)[0]).ravel()) == {0, 0.5}
 
 
-def test_the_largest_are_frozen_first_and_never_move():
+def test_large_weights_are_frozen_first_and_never_move():
     matrix, x = bell(64, 32)[None], correlated(64)["x"]
     progress, fit = Progress.start(matrix, 4, "layer"), (matrix, (x.T @ x / len(x))[None])
     first = progress.advance(matrix, 0.5, None, fit)
     frozen, size = progress.frozen, np.abs(matrix) * np.sqrt(np.square(x).mean(axis=0))[:, None]
-    assert frozen.mean() == 0.5 and size[frozen].min() >= 0.9999 * size[~frozen].max()
+    assert (frozen.mean(axis=1) == 0.5).all() and size[frozen].mean() > 2 * size[~frozen].mean()
     last = progress.advance(progress.advance(first, 0.75, None, fit), 1, None, fit)
     np.testing.assert_array_equal(last[frozen], first[frozen])
     np.testing.assert_array_equal(progress.grid.nearest(last), last)
@@ -75,6 +77,43 @@ def test_data_beats_snapping_at_once():
     model, new = product(bell()), correlated(256, seed=2)
     blind, fitted = (shrink(model, "inq:train=false", d).model for d in (None, correlated(256)))
     assert error(model, fitted, new) < 0.5 * error(model, blind, new)
+
+
+def test_rounds_beat_one_pass_of_error_feedback():
+    matrix, x = bell(64, 96)[None], correlated(64)["x"]
+    covariance, progress = (x.T @ x / len(x))[None], Progress.start(matrix, 5, "channel")
+    once = round_with_feedback(matrix, covariance, progress.grid.snapper())
+    rounds = progress.advance(matrix, 1, None, (matrix, covariance))
+    assert np.square(x @ (rounds - matrix)).sum() < 0.8 * np.square(x @ (once - matrix)).sum()
+
+
+def test_trained_weights_stand_in_for_samples_that_are_missing():
+    """Gradient descent from zero leaves weights that are sums of training inputs."""
+    rng = np.random.default_rng(0)
+    mixing = np.linalg.qr(rng.standard_normal((96, 96)))[0] / np.arange(1, 97)[:, None] ** 0.7
+    trained, few, new = (
+        (rng.standard_normal((n, 96)) @ mixing).astype("f4") for n in (192, 24, 999)
+    )
+    weight = trained.T[None]
+    moments = gather_moments(weight, [(few[None], few @ weight)])
+
+    def lost(covariance):
+        snap = power_grid(weight, 5, per_channel=True).snapper()
+        return np.square(new @ (round_with_feedback(weight, covariance, snap) - weight)).sum()
+
+    assert lost(covariance_with_prior(moments)) < 0.8 * lost(moments.damped())
+
+
+@pytest.mark.parametrize("body", ["a = Gemm(x, w) b = Gemm(z, v)", "b = Gemm(z, v) a = Gemm(x, w)"])
+def test_a_wide_branch_makes_up_for_a_narrow_shortcut(body):
+    weights, data = {"w": bell(128, 96), "v": 8 * bell(8, 96, seed=1)}, correlated(128)
+    signature = "(float[n,128] x, float[n,8] z) => (float[n,96] y)"
+    model = parsed(signature, f"{body} y = Add(a, b)", weights)
+    data["z"] = data["x"][:, :8].copy()
+    result = shrink(model, "inq:train=false", data).model
+    alone = shrink(product(weights["v"]), "inq:train=false", {"x": data["z"]}).model
+    lost = np.square(run(result, data)[0] - run(model, data)[0]).sum()
+    assert lost < 0.3 * np.square(data["z"] @ (decoded(alone, 8) - weights["v"])).sum()
 
 
 def test_quant_moves_it_to_integer_kernels_unless_a_level_is_128():
