@@ -7,7 +7,8 @@ import onnx_ir as ir
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.core.context import Context
 from onnxshrink.core.settings import Settings
-from onnxshrink.train.config import TrainingConfig
+from onnxshrink.layers.layer import find_layers
+from onnxshrink.train.config import TrainingConfig, are_few
 from onnxshrink.utils.errors import InputError, UsageError
 from onnxshrink.utils.extras import require_torch
 from onnxshrink.utils.files import check_writable
@@ -77,3 +78,19 @@ def can_train(model: ir.Model, context: Context) -> bool:
     except InputError:
         return False
     return True
+
+
+def pays(model: ir.Model, context: Context) -> bool:
+    """Whether a usual ``finetune`` can run, and win back most of what thinning the model loses.
+
+    On a CPU it cannot if the samples are few for the weights, even counting them once an epoch.
+    """
+    job = context.job
+    if job.calibration is None or not can_train(model, context):
+        return False
+    from onnxshrink.train.plan import affordable_epochs
+
+    weights = sum(layer.layout.size for layer in find_layers(model))
+    epochs = affordable_epochs(job, job.calibration, few=True, augment=True)
+    on_cpu = job.settings.device == "cpu"
+    return not (on_cpu and are_few(job.calibration, round(weights / max(epochs, 1))))

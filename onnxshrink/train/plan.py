@@ -61,12 +61,10 @@ def make_plan(
     batch = min(config.batch or usual, count)
     per_epoch = math.ceil(count / batch) / rank_count()
     few = are_few(samples, sum(p.numel() for p in student.parameters()))
-    augments = config.augment and augmentable(samples.first.feed)
     epochs = config.epochs
     if epochs is None:
-        affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / (work * count)
-        most = _MOST_EPOCHS if augments or not few else _MOST_EPOCHS_ON_FEW
-        epochs = max(effort * min(affordable, most, _MOST_STEPS / per_epoch), 1)
+        affordable = affordable_epochs(job, samples, few, config.augment)
+        epochs = max(effort * min(affordable, _MOST_STEPS / per_epoch), 1)
     features, blocks = _FEATURES if few or config.blocks else 0.0, _BLOCKS if few else 0.0
     return Plan(
         epochs=epochs,
@@ -80,6 +78,14 @@ def make_plan(
         few=few,
         heavy=work * batch > _HEAVY_WORK,
     )
+
+
+def affordable_epochs(job: Job, samples: Samples, few: bool, augment: bool) -> float:
+    """The epochs that the usual work pays for, unless the samples would be learnt by heart."""
+    work = job.work * samples.fill() * len(samples)
+    affordable = _WORK[job.settings.device.partition(":")[0]] * rank_count() / work
+    varied = not few or (augment and augmentable(samples.first.feed))
+    return min(affordable, _MOST_EPOCHS if varied else _MOST_EPOCHS_ON_FEW)
 
 
 def seconds_allowed(config: TrainingConfig, job: Job) -> float:

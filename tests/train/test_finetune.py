@@ -9,10 +9,13 @@ pytest.importorskip("torch")
 import torch
 
 import onnxshrink
+from onnxshrink.contract import Outcome
+from onnxshrink.passes.finetune import Finetune, pays
 from onnxshrink.passes.svd import Svd
 from tests.cases import CASES, Builder
 from tests.helpers import error, interface, run, shrink, tensors
 from tests.kinds import KINDS
+from tests.stacks import parsed
 from tests.train.nets import classifier, notes, samples
 
 GRAPHS = CASES | KINDS
@@ -205,3 +208,27 @@ def test_heavy_steps_multiply_in_bfloat16_and_leave_torch_as_it_was():
     with hook(lambda *_: seen.add(matmul.fp32_precision)):
         shrink(model, f"{THIN},finetune:epochs=2:batch=512", samples(1200), metric="top1")
     assert "bf16" in seen and matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "expected"),
+    [("tokens", 40, False), ("tokens", 2000, True), ("rows", 40, True)],
+)
+def test_training_pays_on_many_samples_or_many_views(monkeypatch, kind, count, expected):
+    """Both models have 64,000 weights, but only float inputs can be augmented."""
+    rng, found = np.random.default_rng(0), []
+    weights = {"w": rng.standard_normal((1000, 64), np.float32)}
+    if kind == "tokens":
+        model = parsed("(int64[n] x) => (float[n,64] y)", "y = Gather(w, x)", weights)
+        data = rng.integers(1000, size=count)
+    else:
+        model = parsed("(float[n,1000] x) => (float[n,64] y)", "y = MatMul(x, w)", weights)
+        data = rng.standard_normal((count, 1000), np.float32)
+
+    def ask(self, model, context):
+        found.append(pays(model, context))
+        return Outcome(model)
+
+    monkeypatch.setattr(Finetune, "run", ask)
+    shrink(model, "finetune", {"x": data})
+    assert found == [expected]
