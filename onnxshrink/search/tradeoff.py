@@ -38,13 +38,24 @@ def _steps(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]
         current = best
 
 
+def _every_step(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
+    """The steps through all moves that no other beats in both cost and error, by their error."""
+    current = choices[0]
+    for choice in sorted(choices[1:], key=lambda each: (each.error, each.cost)):
+        if choice.cost < current.cost:
+            yield choice.error, current, choice
+            current = choice
+
+
 class TradeoffCurve(Generic[T]):
     """Point 0 gives each layer its first move, and each further point is cheaper."""
 
-    def __init__(self, choices: Mapping[str, Sequence[Move[T]]]) -> None:
+    def __init__(self, choices: Mapping[str, Sequence[Move[T]]], convex: bool = True) -> None:
         self._start = {name: offered[0].setting for name, offered in choices.items()}
+        # The hull weighs one layer against another. Moves of the whole model need none.
+        through = _steps if convex else _every_step
         steps = sorted(
-            ((*step, name) for name, offered in choices.items() for step in _steps(offered)),
+            ((*step, name) for name, offered in choices.items() for step in through(offered)),
             key=lambda step: step[0],
         )
         self._moves = [(name, new.setting) for _, _, new, name in steps]
@@ -54,7 +65,7 @@ class TradeoffCurve(Generic[T]):
         harms = (max(new.error - old.error, 0) for _, old, new, _ in steps)
         self.errors = list(itertools.accumulate(harms, initial=0.0))
         self.top = len(steps)
-        self._choices = choices
+        self._choices, self._convex = choices, convex
 
     def plan(self, point: int) -> Plan[T]:
         return self._start | dict(self._moves[:point])
@@ -71,7 +82,8 @@ class TradeoffCurve(Generic[T]):
         name = self._moves[point - 1][0]
         offered, setting = self._choices[name], self.plan(point - 1)[name]
         least = next(choice.cost for choice in offered if choice.setting == setting)
-        return TradeoffCurve({**self._choices, name: [x for x in offered if x.cost >= least]})
+        left = [x for x in offered if x.cost >= least]
+        return TradeoffCurve({**self._choices, name: left}, self._convex)
 
     def point_within_cost(self, cost: float) -> int | None:
         """The gentlest point that costs no more than this."""

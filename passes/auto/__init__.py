@@ -17,7 +17,7 @@ from onnxshrink.utils.progress import OutOfTime
 from onnxshrink.utils.torchrun import rank_count
 
 from ..cascade import Cascade, Trim, decides
-from ..finetune import Finetune, can_train
+from ..finetune import Finetune, can_train, pays
 from .budget import spend_budget
 from .state import QUICK, State, unfitted
 from .targets import reach_size, reach_speedup
@@ -40,7 +40,7 @@ class Auto(Pass):
     searches = True
 
     train: bool | None = Field(
-        None, description="Distil between steps. By default if torch and samples allow it."
+        None, description="Distil between steps. By default with torch, where that can pay."
     )
     cascade: bool = Field(True, description="Answer easy inputs early. False gives even latency.")
 
@@ -76,6 +76,7 @@ class Auto(Pass):
         history = TrialHistory(model, job)
         trains = can_train(model, context) if self.train is None else self.train
         state = State(Context(job, aim, probed=context.probed), history, trains)
+        state.training_pays = trains and (bool(self.train) or pays(model, context))
         notes = []
         try:
             if settings.target_size is not None:

@@ -100,9 +100,9 @@ def _thin(state: State, draft: Outcome, trial: Trial, share: float) -> None:
         return
     most = _WORTH_A_STEP * min(state.cost(state.best_static) / state.cost(trial), 1)
     found, _ = _try_moves(state, draft, replace(moves, least_saving=1 - most), share)
-    if state.trains:
-        if (thinned := found.outcome) is not None:
-            state.fallbacks.insert(0, partial(_trained, state, thinned))
+    if (thinned := found.outcome) is not None and state.trains:
+        state.fallbacks.insert(0, partial(_trained, state, thinned))
+    if state.training_pays:
         done = moves.curve.point_within_error(found.error) if thinned else 0
         _thin_and_train(state, moves, done, most, share, found.error_in_budget)
 
@@ -122,7 +122,7 @@ def _size_share(state: State, trial: Trial, moves: Moves[Any]) -> tuple[float, f
         return 0, 0
     error, drop = state.measure_one(moves)
     in_shapes = error / max(state.share_of(drop), 0.1)
-    reach = 1 + (_first_reach(state) / 2 if state.trains else 0)
+    reach = 1 + (_first_reach(state) / 2 if state.training_pays else 0)
 
     def size(share: float) -> float:
         thinned = shapes.costs[shapes.point_within_error(share * in_shapes * reach)]

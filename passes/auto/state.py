@@ -60,6 +60,7 @@ class State:
         self.few_samples = are_few(context.job.calibration, weights)
         self.fallbacks: list[Fallback] = []  #: Gentler drafts, for when the test split refuses.
         self._quantizer: Quantizer | None = None
+        self.training_pays = trains  #: Whether it is likely to win back enough for a further step.
         self.adaptive: list[SearchedPass] = []  #: The passes that :meth:`adapt` tries.
         self.best_static = history.input  #: The best trial that has no adaptive moves.
         self._quick = list(QUICK)

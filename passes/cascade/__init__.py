@@ -29,7 +29,7 @@ from onnxshrink.utils.errors import UsageError
 
 from .graphs import Builder
 from .stages import Stages, changes, fit_stages, node_times
-from .thresholds import Candidate, Planner, Thresholds, candidate
+from .thresholds import Aim, Candidate, Planner, Thresholds, candidate
 from .trim import Trim
 from .trunk import Trunk, find_trunk
 
@@ -135,24 +135,23 @@ class _Fitted:
         self.planner = Planner(self._candidates, stages, slowest)
         self._stages, self._context = stages, context
 
-    def moves(self) -> Moves[float]:
-        """Each move is a price of accuracy."""
-        plans = {price: plan for price, plan in self.planner.plans() if plan}
-        offered = [Move(math.inf, 1.0, 0.0)]
-        for price, plan in plans.items():
+    def moves(self) -> Moves[Aim | None]:
+        plans = {aim: plan for aim, plan in self.planner.plans() if plan}
+        offered = [Move[Aim | None](None, 1.0, 0.0)]
+        for each, plan in plans.items():
             time, loss, _ = self.planner.forecast(plan)
-            offered.append(Move(price, time, BUDGET * (100 * loss + 1e-3)))
+            offered.append(Move(each, time, BUDGET * (100 * loss + 1e-3)))
 
-        def build(choice: Plan[float]) -> Outcome:
-            outcome = self.build(plans.get(choice[ALL], {}))
-            if outcome.changed and self._context.budget is not None:
-                CROSS_VALIDATED.set(outcome.model, self._cross_validated(choice[ALL]))
+        def build(choice: Plan[Aim | None]) -> Outcome:
+            outcome = self.build({} if (aim := choice[ALL]) is None else plans[aim])
+            if aim is not None and self._context.budget is not None:
+                CROSS_VALIDATED.set(outcome.model, self._cross_validated(aim))
             return outcome
 
         first = BUDGET * _FIRST_LOSS * self._job.task.leeway
-        return Moves(TradeoffCurve({ALL: offered}), build, first, _LEAST_SAVING)
+        return Moves(TradeoffCurve({ALL: offered}, convex=False), build, first, _LEAST_SAVING)
 
-    def _cross_validated(self, price: float) -> CrossValidated | None:
+    def _cross_validated(self, aim: Aim) -> CrossValidated | None:
         """None if the test samples come from elsewhere, so that these say nothing about them."""
         job, scores = self._job, self._stages.scores
         if job.calibration is None or job.calibration.records is not job.test.samples.records:
@@ -160,7 +159,7 @@ class _Fitted:
         samples = np.repeat(
             np.arange(len(starts := self._stages.starts)), np.diff(starts, append=len(scores))
         )
-        answering, answers = self.planner.cross_validated(price)[samples], scores.copy()
+        answering, answers = self.planner.cross_validated(aim)[samples], scores.copy()
         for index in set(answering) - {-1}:
             answers[answering == index] = self._candidates[index].head.held_out[answering == index]
         spent = self._context.spent(self._model)

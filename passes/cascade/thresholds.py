@@ -28,8 +28,9 @@ Thresholds: TypeAlias = dict[int, float]
 
 _NEAR = 0.96  # The share of the samples whose features count as like the others'.
 _ODD_DETAIL = 0.005  # This share of the images counts as too blurred, and as many as too noisy.
-_PRICES = np.geomspace(1500, 5, 48)  # The model's time, in runs, that one lost answer is worth.
+_PRICES = np.geomspace(1500, 5, 32)  # The model's time, in runs, that one lost answer is worth.
 _MOST_STAGES, _WORTH_A_STAGE = 4, 0.02  # A further stage must save this share of the time.
+_STRETCHES = (1.3, 1.2, 1.1, 1.0)  # These fill the gaps where the best plan changes its stages.
 _FOLDS = 5
 _HEAD_NODES, _READ = 20, 6  # The nodes of a head and its tests, and the time to read a weight.
 _QUANTILES = (np.arange(32) + 0.5) / 32
@@ -46,6 +47,13 @@ class Candidate:
     leads: Array  #: Minus infinity for a sample that is outside either limit.
     losses: Array  #: The answers that each sample is expected to lose here.
     overhead: float  #: The time of the head and its tests, as a share of the model's.
+
+
+class Aim(NamedTuple):
+    """How a plan is made from some samples."""
+
+    price: float
+    stretch: float  #: The factor on the thresholds that are best at that price.
 
 
 class Forecast(NamedTuple):
@@ -106,6 +114,10 @@ def _temperature(cheap: Array, truth: Array) -> float:
     return float(found.x)
 
 
+def _stretched(plan: Thresholds, factor: float) -> Thresholds:
+    return {index: round(factor * lead, 2) for index, lead in plan.items()}
+
+
 class Planner:
     """``slowest`` is the most time that a sample may take, as a share of the model's own."""
 
@@ -115,16 +127,18 @@ class Planner:
         self._orders = [np.argsort(-each.leads) for each in candidates]
         self._times: dict[tuple[int, ...], Array] = {}
 
-    def plans(self) -> Iterator[tuple[float, Thresholds]]:
-        """Prices with their best plans, from the gentlest to the boldest."""
-        return ((price, self._plan(price, np.ones(len(self._weights), bool))) for price in _PRICES)
+    def plans(self) -> Iterator[tuple[Aim, Thresholds]]:
+        """The best plans for ever lower prices, each led up to by more cautious ones."""
+        for price in _PRICES:
+            plan = self._plan(price, np.ones(len(self._weights), bool))
+            yield from ((Aim(price, x), _stretched(plan, x)) for x in _STRETCHES)
 
-    def cross_validated(self, price: float) -> Array:
+    def cross_validated(self, aim: Aim) -> Array:
         """For each sample, the candidate that answers it under a plan made without it, or -1."""
         folds = np.arange(len(self._weights)) % _FOLDS
         found = np.empty(len(folds), int)
         for fold in range(_FOLDS):
-            plan = self._plan(price, folds != fold)
+            plan = _stretched(self._plan(aim.price, folds != fold), aim.stretch)
             ends, _ = self._ends(plan, order := sorted(plan))
             found[folds == fold] = np.array([*order, -1])[ends[folds == fold]]
         return found

@@ -42,7 +42,7 @@ class Trim(SearchedPass):
         if isinstance(found := self._fitted(model, context), str):
             return Moves.none(Outcome.unchanged(model, found))
         offered = [Move[Stage | None](None, 1.0, 0.0), *_moves(*found, context)]
-        curve = TradeoffCurve({ALL: offered})
+        curve = TradeoffCurve({ALL: offered}, convex=False)
         return Moves(
             curve, lambda x: _build(model, found[0], x[ALL], context), 0.1**2, _LEAST_SAVING
         )
