@@ -22,7 +22,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = folder_parser(__doc__, prog="python -m benchmarks")
     add = parser.add_argument
     add("--workloads", nargs="+", choices=ALL, default=ALL)
-    add("--runs", default="*", metavar="GLOB", help="labels to run; cached peers always show")
+    add(
+        "--runs",
+        nargs="+",
+        default=["*"],
+        metavar="GLOB",
+        help="labels to run; cached peers always show",
+    )
     add(
         "--redo",
         nargs="?",
@@ -36,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=8, help="time per latency column (default: %(default)s)")
     args = parser.parse_args()
     runs = [run for name in args.workloads for run in runs_on(name)]
-    if not any(fnmatchcase(run.label, args.runs) for run in runs):
+    if not any(fnmatchcase(run.label, glob) for run in runs for glob in args.runs):
         labels = ", ".join(dict.fromkeys(run.label for run in runs))
         parser.error(f"--runs matches none of: {labels}")
     return args
@@ -46,12 +52,12 @@ def runs_on(name: str) -> list[Run]:
     return [run for run in RUNS if name in run.workloads]
 
 
-def collect(workload: Workload, chosen: str, redo: str) -> tuple[list[Outcome], list[str]]:
+def collect(workload: Workload, chosen: list[str], redo: str) -> tuple[list[Outcome], list[str]]:
     """The outcomes of the chosen runs and of cached peers, and a note for each failed run."""
     outcomes, failures = [], []
     for run in runs_on(workload.name):
         cached = recall(workload, run)
-        if not fnmatchcase(run.label, chosen):
+        if not any(fnmatchcase(run.label, glob) for glob in chosen):
             if cached and isinstance(run, Peer):
                 outcomes.append(cached)
         elif cached and not fnmatchcase(run.label, redo):

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.cost import Cost, measure
 from benchmarks.quality import Quality, evaluate
-from benchmarks.runs import FEEDS, PAIRS, Run, report_path
+from benchmarks.runs import FEEDS, Run, report_path
 from benchmarks.samples import take
 from models.workload import Workload, load_inputs
 
@@ -85,9 +85,7 @@ def execute(workload: Workload, run: Run) -> Outcome:
 def _run_tool(workload: Workload, run: Run, folder: Path) -> Cost:
     command = run.command(workload.model, folder / OUTPUT)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        if run.samples == PAIRS:
-            command += ["--data", str(workload.pairs)]
-        elif run.samples == FEEDS:
+        if run.samples == FEEDS:
             command += ["--data", str(workload.calib_feeds)]
         elif run.samples is not None:
             samples = Path(scratch) / "calib.npz"

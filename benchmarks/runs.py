@@ -27,14 +27,9 @@ FIVE = CLASSIFIERS + MINILM
 TEXT_TASKS = NER + RERANKER + RETRIEVAL
 ALL = FIVE + LSTM + TEXT_TASKS + DETR + VAD + RESNET50_VAL + FLOWERS + VIT
 PRUNING_AMOUNTS = (0.9, 0.75, 0.5)
-#: In place of a number of samples: the workload's scored pairs.
-PAIRS = -1
 #: In place of a number of samples: the workload's whole folder of feeds.
 FEEDS = -2
 _LONG, _UNGATED = "--time-limit 30m", "--max-drop off"
-_SPEARMAN = "--metric {benchmarks}/similarity.py:spearman --max-drop 1 " + " ".join(
-    f"--input-shape {name}:1,64" for name in ("input_ids", "attention_mask", "token_type_ids")
-)
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Ours:
 
     def command(self, source: Path, target: Path) -> list[str]:
         optimize = [sys.executable, "-m", "onnxshrink", "optimize", str(source), str(target)]
-        extra = (word.format(benchmarks=Path(__file__).parent) for word in shlex.split(self.extra))
+        extra = shlex.split(self.extra)
         return [*optimize, "--passes", self.passes, "--report", str(report_path(target)), *extra]
 
 
@@ -88,7 +83,7 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-prune-finetune", MLP, "prune:keep=0.6:score=l1,finetune", 60_000, "--max-drop off"),
     Ours("ours-quant", RESNETS, "quant", 128),
     Ours("ours-quant", DISTILBERT, "quant", 512),
-    Ours("ours-quant", MINILM, "quant", 512, "--metric cosine"),
+    Ours("ours-quant", MINILM, "quant", 512),
     Ours("ours-prune-quant", DISTILBERT + RERANKER, "prune,quant", 2048),
     Ours("ours-prune-quant", NER, "prune,quant", 1083),
     Ours("ours-prune-quant", RETRIEVAL, "prune,quant", 1400),
@@ -109,21 +104,10 @@ RUNS: tuple[Run, ...] = (
     Ours("ours-no-data", FIVE, "svd,quant", None),
     Ours("ours-cost-nearest", RESNET50, "quant:rounding=nearest", 128, "--max-drop off"),
     Ours("ours-cost-1280", RESNET50, "quant", 1280),
-    *(
-        Ours(f"ours-auto-{goal}", workloads, "auto", samples, f"--goal {goal} {_LONG} {extra}")
-        for goal in ("speed", "size")
-        for workloads, samples, extra in (
-            (MLP, 60_000, ""),
-            (RESNETS, 300, ""),
-            (DISTILBERT, 16_384, ""),
-            (MINILM, PAIRS, _SPEARMAN),
-        )
-    ),
-    *(
-        Ours(f"ours-auto-{goal}-seed{seed}", MLP, "auto", 60_000, f"--goal {goal} --seed {seed}")
-        for goal in ("speed", "size")
-        for seed in (1, 2)
-    ),
+    Ours("ours-auto-size", MLP, "auto", 8192, "--goal size"),
+    Ours("ours-auto-size", RESNET18, "auto", 300, "--goal size"),
+    Ours("ours-auto-size", DISTILBERT, "auto", 4096, "--goal size"),
+    Ours("ours-auto-size", MINILM, "auto", 1024, "--goal size"),
     Ours("ours-auto", LSTM, "auto", 60_000),
     Ours("ours-auto", VAD, "auto", FEEDS),
     Ours("ours-inq5", RESNET18, "inq:bits=5", 300, f"{_LONG} {_UNGATED}"),

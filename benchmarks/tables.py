@@ -6,7 +6,7 @@ from statistics import fmean
 from benchmarks.latency import Setting, Timings
 from benchmarks.outcome import Outcome
 from benchmarks.quality import Quality, evaluate
-from benchmarks.runs import FEEDS, PAIRS, Peer
+from benchmarks.runs import FEEDS, Peer
 from benchmarks.tasks import task_of
 from models.workload import Workload
 
@@ -72,7 +72,7 @@ def report_cells(outcome: Outcome) -> Row:
 def _samples(workload: Workload, samples: int | None) -> str:
     if samples == FEEDS:
         return str(len(list(workload.calib_feeds.iterdir())))
-    return "pairs" if samples == PAIRS else str(samples or "none")
+    return str(samples or "none")
 
 
 def _cost_cells(workload: Workload, outcome: Outcome) -> Row:

@@ -60,11 +60,6 @@ class Workload:
         return self.folder / "truth.npz"
 
     @property
-    def pairs(self) -> Path:
-        """For a sentence encoder: a folder of training pairs, each a feed with its score."""
-        return self.folder / "pairs"
-
-    @property
     def scores(self) -> Path:
         """For a sentence encoder: entry i is the similarity of test rows 2i and 2i + 1."""
         return self.folder / "scores.npy"

@@ -2,8 +2,8 @@
 
 import numpy as np
 import onnxruntime as ort
+from scipy.stats import spearmanr
 
-from benchmarks.similarity import correlation
 from benchmarks.tasks.base import Column, Task
 from models.workload import Arrays
 
@@ -27,7 +27,8 @@ class Similarity(_Embeddings):
     closeness_column = Column("Cosine", "{:.4f}")
 
     def score(self, predictions: np.ndarray) -> float:
-        return correlation(predictions, np.load(self.workload.scores))
+        cosines = (predictions[0::2] * predictions[1::2]).sum(axis=1)
+        return 100 * float(spearmanr(cosines, np.load(self.workload.scores)).statistic)
 
     def closeness(self, predictions: np.ndarray, original: np.ndarray) -> float:
         return float((predictions * original).sum(axis=1).mean())
