@@ -227,7 +227,11 @@ def prepare_job(
         Gate(model, task, in_batches(samples, work), track, work, settings.input_shapes)
         for samples in (validation, test)
     )
-    timed = _timed_samples(validation if real and len(validation) >= _TIMED[2] else real, feed)
+    timed = _timed_samples(
+        validation if real and len(validation) >= _TIMED[2] else real,
+        feed,
+        bool(settings.input_shapes),
+    )
     unseen = cache(partial(_unseen, model, task, given or held, work))
     costs = feed, timed, cost.multiplies(model, shapes), work
     splits = calibration, on_validation, on_test
@@ -236,11 +240,13 @@ def prepare_job(
     )
 
 
-def _timed_samples(real: Samples | None, feed: Feed) -> Samples:
-    """Real samples in batches of the size of ``feed``, unless that has another shape than theirs.
+def _timed_samples(real: Samples | None, feed: Feed, stated: bool) -> Samples:
+    """Real samples in batches of the size of ``feed``, unless another shape is ``stated``.
 
     Text is timed at its real length, whatever length is stated.
     """
+    if real is not None and not stated:
+        return real.head(_TIMED_BRANCHING[2]).batched(1)
     if real is not None:
         first, rows = real.first.feed, row_count(feed)
         size = rows // row_count(first)

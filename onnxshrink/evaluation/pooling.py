@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxshrink.data.labels import IGNORED, as_logits
+from onnxshrink.data.labels import as_logits
 from onnxshrink.evaluation.bounds import interval
 from onnxshrink.evaluation.evidence import Evidence, Score, summed
 from onnxshrink.evaluation.metrics.base import Metric
@@ -25,7 +25,10 @@ def pooled(score: Score, metrics: Sequence[Metric], more: CrossValidated, risk: 
     metric = next(x for x in metrics if (x.output, x.title) == (score.output, score.metric))
     if score.evidence is None or score.is_guard or not isinstance(metric, ClassScores):
         return score
-    own, other = _by_sample(score.evidence), _by_sample(_evidence(metric, more))
+    evidence = _evidence(metric, more)
+    if evidence.estimated and not score.evidence.estimated:  # Estimates must not dilute counts.
+        return score
+    own, other = _by_sample(score.evidence), _by_sample(evidence)
     # The cross-validated answers are held against the compressed model, whose own loss is added.
     losses = np.concatenate([own[0], other[0] + more.spent * score.scale.limit * other[1]])
     found = interval(losses, np.concatenate([own[1], other[1]]), risk)
@@ -38,10 +41,10 @@ def _by_sample(evidence: Evidence) -> tuple[Array, Array]:
 
 
 def _evidence(metric: ClassScores, more: CrossValidated) -> Evidence:
-    old, new, samples, early = more[:4]
+    old, new, samples, early, labels = more[:5]
     if not more.exclusive:
-        samples, early = (each.repeat(old.shape[1]) for each in (samples, early))
+        samples, early, labels = (x.repeat(old.shape[1]) for x in (samples, early, labels))
         old, new = (as_logits(each.reshape(-1, 1), probabilities=False) for each in (old, new))
     places = np.arange(len(samples)) - np.searchsorted(samples, samples)
-    rows = decide(old, new, samples, places, np.full(len(samples), IGNORED), early)
+    rows = decide(old, new, samples, places, labels, early)
     return next(iter(metric.evidence([rows])))

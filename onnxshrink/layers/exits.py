@@ -26,6 +26,7 @@ class CrossValidated(NamedTuple):
     scores: Array  #: Those of the cascade.
     samples: Array  #: The sample of each row.
     early: Array  #: Whether each row is answered early.
+    labels: Array  #: The class of each row, where the samples have labels.
     exclusive: bool  #: Whether the classes exclude each other.
     spent: float  #: The share of the budget that the model without exits uses, on held-out samples.
 

@@ -31,6 +31,15 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
     if len(feeds) > 1 and timing.branches(run.lowered):
         times = timing.times_by_feed([job.original, run.lowered], feeds, job.settings.threads)
         tails = [np.percentile(1000 * each, [95, 100]).tolist() for each in times]
+    notes = [*job.test.samples.notes, *verdict.notes, *leftovers(job, run, original_size, slow)]
+    if (
+        verdict.assessment.early_share
+        and tails[1]
+        and timing.is_slower(*(x[1] / 1000 for x in tails))
+    ):
+        notes.append(
+            "The slowest input takes longer than in the original. Leave out cascade to avoid that."
+        )
     return Report(
         before=Figures(original_size, job.multiplies, 1000 * slow, before.weight_bytes, *tails[0]),
         after=Figures(
@@ -41,7 +50,7 @@ def summarize(job: Job, verdict: Verdict, original_size: int, start: float) -> R
         integer_layers=after.integer_kernels,
         input_shapes=timed_shapes(job),
         passes=[_in_units(record, headline) for record in run.records],
-        notes=[*job.test.samples.notes, *verdict.notes, *leftovers(job, run, original_size, slow)],
+        notes=notes,
         settings=job.settings.model_dump(mode="json"),
         environment=environment(),
         seconds=time.perf_counter() - start,

@@ -18,6 +18,7 @@ from onnxshrink.utils.arrays import Array, Feed
 
 _ROUNDS, _SECONDS = 5, 0.4
 _FEW_FEEDS, _ROUNDS_ON_MANY = 8, 2
+_WARM = 5e-3  # A quicker run is repeated, since the first may find its weights out of the cache.
 _SLOWER, _SLOWER_BY = 1.05, 3e-7  # Within this ratio plus these seconds, a change is noise.
 _FINE_THREAD_CLOCK = sys.platform != "win32"  # On Windows, thread time ticks every 16 ms.
 
@@ -65,7 +66,7 @@ def _median_time(session: Session, feed: Feed, seconds: float, threads: int) -> 
     """The median time of a run. On one thread, time that other processes took is left out."""
     times: list[float] = []
     end, used = time.perf_counter() + seconds, time.thread_time()
-    while (start := time.perf_counter()) < end or not times:
+    while (start := time.perf_counter()) < end or (sum(times) < _WARM and len(times) < 3):
         session.native.run(None, feed)
         times.append(time.perf_counter() - start)
     own = (time.thread_time() - used) / len(times)

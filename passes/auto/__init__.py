@@ -10,13 +10,13 @@ from pydantic import Field
 from onnxshrink.contract import Outcome, Pass, Stage
 from onnxshrink.core.context import Context
 from onnxshrink.core.settings import Settings
-from onnxshrink.search.driver import CUT_SHORT, SearchedPass
+from onnxshrink.search.driver import CUT_SHORT
 from onnxshrink.search.history import TrialHistory
 from onnxshrink.utils.errors import UsageError
 from onnxshrink.utils.progress import OutOfTime
 from onnxshrink.utils.torchrun import rank_count
 
-from ..cascade import Cascade, Trim, decides
+from ..cascade import Cascade
 from ..finetune import Finetune, can_train, pays
 from .budget import spend_budget
 from .state import QUICK, State, unfitted
@@ -62,11 +62,6 @@ class Auto(Pass):
         if self.train:
             Finetune().check_model(model, context)
 
-    def _left_out(self, context: Context) -> list[type[SearchedPass]]:
-        """Only one of ``cascade`` and ``trim`` is tried, since they fit the same stages."""
-        cascades = self.cascade and context.job.settings.goal == "speed"
-        return [Trim if cascades and decides(context.job.task) else Cascade]
-
     def run(self, model: ir.Model, context: Context) -> Outcome:
         job, settings = context.job, context.job.settings
         if not (job.gated or job.task.lead.default_limit or settings.targeted):
@@ -83,9 +78,12 @@ class Auto(Pass):
                 reach_size(state, settings.target_size)
             elif settings.target_speedup is not None:
                 reach_speedup(state)
-            # If reaching a target lost too much, a search within the budget may reach it too.
-            if not settings.targeted or (aim is not None and history.best.point.drop > aim):
-                spend_budget(state, self._left_out(context))
+            # Where a target was missed or lost too much, the other moves may reach it.
+            best = history.best
+            if not settings.targeted or (
+                aim and (best.point.drop > aim or history.shortfall(best) > 1)
+            ):
+                spend_budget(state, [] if self.cascade else [Cascade])
         except (OutOfTime, KeyboardInterrupt) as end:
             notes.append(CUT_SHORT if isinstance(end, OutOfTime) else _INTERRUPTED)
             state.fallbacks.clear()  # Making them would take more searching.

@@ -14,6 +14,7 @@ from onnxshrink.search.driver import Found, Moves, SearchedPass, search
 from onnxshrink.search.history import Trial
 from onnxshrink.utils.plugins import installed
 
+from ..cascade import Cascade, Trim
 from ..prune import Prune
 from ..svd import Svd
 from .state import State, after
@@ -41,12 +42,16 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
     if not state.sees_all:
         start = start.then(Svd(), Svd().run(start.model.clone(), context.share(0.9)))
     plain = state.quantize_and_measure(start)
-    if not state.sees_all or not context.budget:
+    if not context.budget:
         return
     kinds = (x for x in installed(GROUP) if issubclass(x, SearchedPass) and x not in without)
     steps = [kind() for kind in kinds if kind not in (Prune, Svd)]
     state.adaptive = [x for x in steps if x.stage is Stage.ADAPTIVE and not state.for_size]
     state.adapt(plain)
+    if not state.sees_all:
+        return
+    if any(isinstance(x, Cascade) for x in state.adaptive):  # It has beaten each single stage.
+        steps = [x for x in steps if not isinstance(x, Trim)]
     room = _SIZE_SHARES[2] if state.for_size else state.room(plain)
     drafts = [(start, plain)]
     # Widths and ranks come last and together, since weighing them takes longest.

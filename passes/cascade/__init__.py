@@ -33,7 +33,7 @@ from .thresholds import Aim, Candidate, Planner, Thresholds, candidate
 from .trim import Trim
 from .trunk import Trunk, find_trunk
 
-__all__ = ["Cascade", "Trim", "decides"]
+__all__ = ["Cascade", "Trim"]
 
 _DECIDING = Top1, Entities, MultiLabel
 _FIRST_LOSS = 0.35  # The first plan to try is expected to lose this share of the budget.
@@ -44,7 +44,7 @@ _SLOWEST, _HEADS = 0.75, 1.03
 _NO_GAIN = "no early answer pays within the amount or the budget"
 
 
-def decides(task: Task) -> bool:
+def _decides(task: Task) -> bool:
     """Whether all outputs are class scores or decisions, whose lead tells how sure an answer is."""
     kinds = [x for x in task.metrics if not isinstance(x, Changes)]
     return bool(kinds) and not task.links and all(isinstance(x, _DECIDING) for x in kinds)
@@ -69,7 +69,7 @@ class Cascade(SearchedPass):
     @classmethod
     def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
         trunk = find_trunk(model, context)
-        takes = isinstance(trunk, Trunk) and decides(context.job.task)
+        takes = isinstance(trunk, Trunk) and _decides(context.job.task)
         return dict.fromkeys(layer.name for layer in find_layers(model)) if takes else {}
 
     def moves(self, model: ir.Model, context: Context) -> Moves[Any]:
@@ -98,12 +98,14 @@ class Cascade(SearchedPass):
 
     def _fitted(self, model: ir.Model, context: Context) -> _Fitted | str:
         """The stages that the model offers, or why there are none."""
-        if not decides(context.job.task):
+        if not _decides(context.job.task):
             return "only class scores tell how sure an answer is"
         if self.adapts() and context.job.settings.goal == "size":
             return "a cascade saves no bytes: give early, or --goal speed"
         if isinstance(trunk := find_trunk(model, context), str):
             return trunk
+        if not trunk.is_plain():
+            return "the outputs are not the scores' own best class or signs"
         seeing = context.for_search() if self.adapts() else context
         stages = context.once("stages", lambda: fit_stages(trunk, seeing, self.resize, self.plan))
         if stages is None:
@@ -163,7 +165,9 @@ class _Fitted:
         for index in set(answering) - {-1}:
             answers[answering == index] = self._candidates[index].head.held_out[answering == index]
         spent = self._context.spent(self._model)
-        return CrossValidated(scores, answers, samples, answering >= 0, self._exclusive, spent)
+        return CrossValidated(
+            scores, answers, samples, answering >= 0, self._stages.labels, self._exclusive, spent
+        )
 
     def build(self, plan: Thresholds) -> Outcome:
         if not plan:

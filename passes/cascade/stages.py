@@ -10,8 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxshrink.core.context import Context
+from onnxshrink.data.labels import IGNORED, class_labels
 from onnxshrink.data.padding import without_padding
 from onnxshrink.data.samples import Samples
+from onnxshrink.evaluation.metrics.entities import Entities
+from onnxshrink.evaluation.metrics.top1 import Top1
 from onnxshrink.graph.edit import is_op, name_of
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.layers import cost, fake_quant
@@ -48,6 +51,7 @@ class Stage:
 class Stages:
     found: list[Stage]  #: From the cheapest.
     scores: Array  #: The model's own, with a row for each sample or each real token.
+    labels: Array  #: The class of each row, where the samples have labels.
     starts: Array  #: The first of each sample's rows.
     lengths: Array  #: Each sample's number of tokens, or 1.
     costs: dict[str, float]  #: The time of each node of the whole model, as a share of all.
@@ -91,7 +95,9 @@ def fit_stages(
         found = _times_to_exits(trunk, size, context)
         named = _likely(found, total) if only is None else [x for x in found if x.name in only]
         costs |= {at: {name: t / total for name, t in found[at].items()} for at in named}
-    scores, lengths, detail, features, pooled = _observe(trunk, list(costs), samples, context)
+    scores, labels, lengths, detail, features, pooled = _observe(
+        trunk, list(costs), samples, context
+    )
     stages = []
     for at in context.job.track(list(costs), "Fitting heads"):
         if not (np.isfinite(features[at]).all() and np.isfinite(scores).all()):
@@ -105,7 +111,9 @@ def fit_stages(
         stages.append(Stage(at, costs[at], head, pooled[at], components.distance(), seen))
     stages.sort(key=lambda stage: sum(stage.costs.values()))
     starts = np.cumsum(lengths) - lengths if trunk.per_token else np.arange(len(scores))
-    return Stages(stages, scores, starts, lengths, {x: t / total for x, t in times.items()}, total)
+    return Stages(
+        stages, scores, labels, starts, lengths, {x: t / total for x, t in times.items()}, total
+    )
 
 
 def _times_to_exits(trunk: Trunk, size: Size, context: Context) -> dict[Exit, dict[str, float]]:
@@ -151,22 +159,27 @@ def _likely(found: dict[Exit, dict[str, float]], total: float) -> list[Exit]:
 
 def _observe(
     trunk: Trunk, exits: list[Exit], samples: Samples, context: Context
-) -> tuple[Array, Array, Array, dict[Exit, Array], dict[Exit, Array]]:
-    """The scores; each sample's length and detail; by exit, its head's and the pooled features."""
+) -> tuple[Array, Array, Array, Array, dict[Exit, Array], dict[Exit, Array]]:
+    """Scores and labels; each sample's length and detail; by exit, its two kinds of features."""
     builder = Builder(trunk, samples.padding)
     features = {at: name_of(builder.features(at)) for at in exits}
     pooled = {at: name_of(builder.pooled(at)) for at in exits}
     detail = builder.detail if trunk.image else builder.scores
     shown = (builder.scores, detail, *map(builder.features, exits), *map(builder.pooled, exits))
     run = Session(lower(builder.showing(shown), context.job.backend, packed=False)).run
+    labelled = any(isinstance(x, Top1 | Entities) and x.labelled for x in context.job.task.metrics)
     parts: defaultdict[str, list[Array]] = defaultdict(list)
-    lengths = []
+    lengths, labels = [], []
     for index in context.job.track(range(samples.batch_count if exits else 1), "Running stages"):
-        feed, _, mask = samples.batch(index)
+        feed, known, mask = samples.batch(index)
         outputs = run(feed)
         shape = outputs[trunk.scores].shape
         mask = mask if mask is not None and (len(shape) == 2 or mask.shape == shape[:2]) else None
         lengths += [np.prod(shape[1:-1])] * shape[0] if mask is None else list(mask.sum(axis=1))
+        classes = np.full(shape[:-1], IGNORED)
+        if known is not None and labelled:
+            classes = class_labels(known, (*shape[:-1], max(shape[-1], 2))).reshape(shape[:-1])
+        labels.append(classes.ravel() if mask is None or len(shape) == 2 else classes[mask])
         for name, array in outputs.items():
             rows = without_padding(array, mask) if array.ndim == 3 else array
             parts[name].append(rows.reshape(-1, array.shape[-1]))
@@ -174,6 +187,7 @@ def _observe(
     by_exit = ({at: arrays[name] for at, name in x.items()} for x in (features, pooled))
     return (
         arrays[trunk.scores],
+        np.concatenate(labels),
         np.array(lengths, int),
         arrays[name_of(detail)][:, 0],
         next(by_exit),

@@ -44,7 +44,7 @@ class Candidate:
     head: Fit  #: The stage's head, scaled to be as confident as the model.
     farthest: float  #: The distance from the samples' features up to which it answers.
     detail: tuple[float, float]  #: The least and the most detail of an image that it answers.
-    leads: Array  #: Minus infinity for a sample that is outside either limit.
+    leads: Array  #: Minus infinity for a sample that is outside a limit.
     losses: Array  #: The answers that each sample is expected to lose here.
     overhead: float  #: The time of the head and its tests, as a share of the model's.
 
@@ -83,6 +83,9 @@ def candidate(stage: Stage, stages: Stages, exclusive: bool) -> Candidate:
     farthest = float(np.quantile(distances, _NEAR))
     least, most = np.quantile(stage.detail, [_ODD_DETAIL, 1 - _ODD_DETAIL])
     near = (distances < farthest) & (least <= stage.detail) & (stage.detail <= most)
+    # Few samples lie between the classes, so they cannot show what answering there would cost.
+    leads = np.minimum.reduceat(lead, starts)
+    near &= leads > max(float(np.quantile(leads, 1 - _NEAR)), float(np.std(margin - lead)))
     head = Fit(*(gain * each for each in stage.head))
     tokens = len(stages.scores) / len(starts)
     work = head.weight.size * max(tokens, _READ) + _READ * stage.distance.directions.size
@@ -91,7 +94,7 @@ def candidate(stage: Stage, stages: Stages, exclusive: bool) -> Candidate:
         head,
         farthest,
         (least, most),
-        np.where(near, np.minimum.reduceat(lead, starts), -np.inf),
+        np.where(near, leads, -np.inf),
         np.add.reduceat((rarity * counted + expected) / 2, starts),
         (_HEAD_NODES * cost.NODE + work) / stages.time,
     )

@@ -23,6 +23,11 @@ from ..gridding import require_opset
 
 _OPSET = 13
 _DECIDING = ("Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "TopK", "Greater", "Less", "Cast")
+#: Operators behind the scores that change neither the answer nor the point at which it flips.
+_PLAIN = (
+    *("Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "Identity", "Cast", "Reshape", "Squeeze"),
+    *("Flatten", "Concat", "Sub", "Normalizer", "ZipMap", "ArrayFeatureExtractor"),
+)
 _SCALES = (0.3, 0.43, 0.57, 0.72)  # The lower resolutions, as shares of each side.
 _MOST_CHANNELS = 4  # An image has no more channels than this.
 _MOST_FEATURES = 4096
@@ -60,6 +65,13 @@ class Trunk:
     def per_token(self) -> bool:
         return len(self.shapes[self.scores]) == 3
 
+    def is_plain(self) -> bool:
+        """Whether each output is all of the scores, perhaps normalised, or their best class."""
+        ahead = set(
+            ancestors(x for n in self.model.graph for x in n.outputs if x.name == self.scores)
+        )
+        return all(x.op_type in _PLAIN for x in self.model.graph if x not in ahead)
+
     def sizes(self) -> list[Size]:
         """The lower resolutions. Their sides stay multiples of the usual strides."""
         sides = np.array(self.shapes[self.image][2:] if self.image else ())
@@ -95,6 +107,7 @@ def find_trunk(model: ir.Model, context: Context) -> Trunk | str:
     scores, weights = shapes[name_of(fitting[-1])], sum(x.layout.size for x in find_layers(model))
     widest = min(max(_HEAD_SHARE * weights, _HEAD_WEIGHTS) / scores[-1], _MOST_FEATURES)
     layers, found = {x.node: x for x in find_layers(model)}, []
+    excluded = context.layers(model)[1]
     for node, run in runs:
         if not run or not all(map(per_row, _gathered(model, run[-1]))):
             continue
@@ -107,7 +120,10 @@ def find_trunk(model: ir.Model, context: Context) -> Trunk | str:
         aligned = len(scores) == 2 or (shape[:-1] == scores[:-1] and not first)
         if aligned and len(shape) > 1 and shape[1 if first else -1] <= widest:
             found.append(Exit(layer.name, name_of(run[-1]), first))
-    image = _image(model, shapes) if len(scores) == 2 else ""
+    if excluded:  # Such a layer must see all inputs, as they are.
+        order = [layer.name for layer in find_layers(model)]
+        found = [at for at in found if excluded.keys().isdisjoint(order[order.index(at.layer) :])]
+    image = _image(model, shapes) if len(scores) == 2 and not excluded else ""
     return Trunk(model, shapes, name_of(fitting[-1]), found, image)
 
 

@@ -83,13 +83,20 @@ def test_weights_are_stored_once_and_stay_on_integer_kernels():
     assert integer_kernels(result.model) > integer_kernels(whole) >= 8
 
 
-@pytest.mark.parametrize("kind", ["noise", "stripes", "bright"])
+@pytest.mark.parametrize("kind", ["noise", "stripes", "bright", "grey"])
 def test_inputs_unlike_the_samples_are_handed_over(kind):
     result, whole = (cascaded("convnet", x)[1].model for x in ("cascade,quant", "quant"))
     x = pictures(300, seed=4)[0]["x"]
     noise = np.random.default_rng(0).standard_normal(x.shape)
     stripes = 2 * noise[..., :1, :1] * np.resize([1, -1], 32)
-    feeds = {"x": {"noise": x + 2 * noise, "stripes": x + stripes, "bright": x + 1.5}[kind]}
+    feeds = {
+        "x": {
+            "noise": x + 2 * noise,
+            "stripes": x + stripes,
+            "bright": x + 1.5,
+            "grey": 0.3 * noise,
+        }[kind]
+    }
     feeds["x"] = feeds["x"].astype(np.float32)
     assert np.mean(answers(whole, feeds) != answers(result, feeds)) < 0.03
 
@@ -125,6 +132,33 @@ def test_unpad_leaves_a_cascade_alone():
 def test_auto_takes_no_adaptive_pass_beside_it():
     with pytest.raises(onnxshrink.UsageError, match="by itself"):
         onnxshrink.optimize(convnet(), "cascade,auto")
+
+
+@pytest.mark.parametrize("passes", ["cascade,quant", "trim"])
+def test_excluded_layers_run_on_every_input(passes):
+    model = convnet()
+    last = [node.name for node in model.graph.node if node.op_type == "Conv"][-1]
+    result = onnxshrink.optimize(model, passes, data=pictures(400)[0], exclude=last).model
+    assert last in {node.name for node in result.graph.node} and "Resize" not in operators(result)
+
+
+def test_with_labels_the_bound_rests_on_counts():
+    """The labels are the original's answers, so each change loses one, however unsure that was."""
+    model, (data, _), (fresh, _) = transformer(), sentences(1200), sentences(3000, seed=98)
+    result = onnxshrink.optimize(
+        model, "cascade,quant", data=data | {"labels": answers(model, data)}
+    )
+    lost = 100 * np.mean(answers(model, fresh) != answers(result.model, fresh))
+    assert result.report.early_share > 0.3 and lost < 1
+
+
+def test_heads_that_share_a_layer_get_no_cascade():
+    model = convnet()
+    model.graph.node.append(onnx.helper.make_node("Split", ["logits"], ["a", "b"], axis=1))
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.helper.make_tensor_value_info(x, 1, ("N", 2)) for x in "ab")
+    result = onnxshrink.optimize(model, "cascade,quant", data=pictures(400)[0], metric="top1")
+    assert not branches(result.model)
 
 
 def test_a_fixed_batch_of_one():
