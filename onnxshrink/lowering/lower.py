@@ -18,7 +18,7 @@ from onnxshrink.graph.edit import (
     sole_reader,
 )
 from onnxshrink.graph.meta import MetaKey
-from onnxshrink.graph.operators import MOVERS
+from onnxshrink.graph.operators import MOVERS, read_by
 from onnxshrink.layers import fake_quant
 from onnxshrink.layers.exits import CROSS_VALIDATED, early_flags, exits
 from onnxshrink.layers.fake_quant import Kernel
@@ -166,8 +166,9 @@ def _dequantized(editor: Editor, layer: Layer, weight: Stored, step: Array) -> N
         order, axis = axes[::-1], 1
     codes = weight.codes_as(node, order)
     restored = editor.op(node, "DequantizeLinear", codes, weight.scale, weight.zero, axis=axis)
-    if (add := layer.bias_node) is not None:
-        add.op_type = "Sum"  # With an Add, onnxruntime would form a float Gemm first.
+    if node.op_type == "MatMul" and (add := read_by(node.outputs[0], "Add")):
+        # With an Add, of a bias or of a skip path, onnxruntime would form a float Gemm first.
+        add.op_type = "Sum"
     elif layer.has_bias:
         scale = flat(step * weight.grid.scale)
         bias = bias_codes(layer.bias().reshape(-1), scale.astype(np.float64)).astype(np.int32)

@@ -186,3 +186,13 @@ def test_stems_keep_their_meaning(seed):
     result = shrink(model, "quant:mode=static", feeds).model
     assert error(model, result, feeds) < 0.03
     assert next(weight_codes(result)).shape[0] % 4 == 0
+
+
+def test_a_product_without_a_bias_stays_on_integers_ahead_of_a_residual_sum():
+    b = Builder(0)
+    x = b.input(128)
+    for _ in range(2):
+        x = b.op("Add", x, b.matmul(b.op("Relu", b.matmul(x, 128, 128)), 128, 128))
+    b.op("Tanh", x, out="y")
+    model, feeds = b.finish(y=("N", 128))
+    assert integer_kernels(shrink(model, "quant:mode=static", feeds).model) == 4
