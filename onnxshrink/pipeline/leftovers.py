@@ -11,6 +11,7 @@ from onnxshrink.core.job import Job
 from onnxshrink.graph.edit import name_of
 from onnxshrink.io.models import is_big
 from onnxshrink.layers import cost, fake_quant
+from onnxshrink.layers.exits import exits
 from onnxshrink.layers.layer import layers_of
 from onnxshrink.layers.node_costs import NodeCosts
 from onnxshrink.pipeline.manager import Run
@@ -55,6 +56,8 @@ def leftovers(job: Job, run: Run, size: int, seconds: float) -> Iterator[str]:
         elif reason := why(node, for_time=False):
             left[reason, name_of(node)] += count
     yield from _note("bytes", {key: count / size for key, count in left.items()})
+    if exits(run.model):  # No one sample shows where a cascade's time goes.
+        return
     if seconds < _LEAST_SECONDS or is_big(run.model) or is_past(job.deadline):
         return
     twins = {name_of(node): node for node in run.lowered.graph.all_nodes()}

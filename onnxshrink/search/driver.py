@@ -99,9 +99,10 @@ def search(start: ir.Model, moves: Moves[T], context: Context, fine: bool = Fals
     its measurements warrants.
     """
     curve, found = moves.curve, Found(error_in_budget=moves.first_guess)
+    likely = moves.first_guess * max(context.job.task.leeway, 1) ** 2
     worthwhile = (1 - moves.least_saving) * curve.costs[0]
     least = curve.point_within_cost(worthwhile) if moves.least_saving else 1
-    if least is None:
+    if least is None or (moves.least_saving and curve.errors[least] > _HOPELESS * likely):
         return found
     good, bad, point = least - 1, curve.top + 1, curve.point_within_error(moves.first_guess)
     spent, allowed = 0.0, _ATTEMPTS_ONCE_FOUND

@@ -14,7 +14,7 @@ from onnxshrink.search.driver import Found, Moves, SearchedPass, search
 from onnxshrink.search.history import Trial
 from onnxshrink.utils.plugins import installed
 
-from ..cascade import Cascade, Trim
+from ..cascade import Cascade, Trim, decides
 from ..prune import Prune
 from ..svd import Svd
 from .state import State, after
@@ -25,6 +25,7 @@ _WORTH_A_STEP = 0.95  # A step must leave at most this share of the cost.
 _BOLDEST_STEP = 0.55  # One ahead of training leaves at least this share.
 _LEAST_ROOM = 0.15  # With less of the budget left, no further kind of move is tried.
 _BESIDE_ADAPTIVE = 0.5  # The share of the room that other moves get where adaptive ones need some.
+_EXITS_ARE_FREE = 1e-3  # The seconds of a model beside which the tests of its exits do not count.
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Shares of the budget that thinning may get.
 #: The estimated error of the first step ahead of training, in budgets; on many samples and on few.
 _REACH, _REACH_ON_FEW, _LEAST_REACH = 2.0, 0.6, 0.2
@@ -47,10 +48,11 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
     kinds = (x for x in installed(GROUP) if issubclass(x, SearchedPass) and x not in without)
     steps = [kind() for kind in kinds if kind not in (Prune, Svd)]
     state.adaptive = [x for x in steps if x.stage is Stage.ADAPTIVE and not state.for_size]
+    cascades = any(isinstance(x, Cascade) for x in state.adaptive) and decides(context.job.task)
     state.adapt(plain)
     if not state.sees_all:
         return
-    if any(isinstance(x, Cascade) for x in state.adaptive):  # It has beaten each single stage.
+    if cascades and plain.seconds > _EXITS_ARE_FREE:  # No single stage can beat a cascade of it.
         steps = [x for x in steps if not isinstance(x, Trim)]
     room = _SIZE_SHARES[2] if state.for_size else state.room(plain)
     drafts = [(start, plain)]

@@ -33,7 +33,7 @@ from .thresholds import Aim, Candidate, Planner, Thresholds, candidate
 from .trim import Trim
 from .trunk import Trunk, find_trunk
 
-__all__ = ["Cascade", "Trim"]
+__all__ = ["Cascade", "Trim", "decides"]
 
 _DECIDING = Top1, Entities, MultiLabel
 _FIRST_LOSS = 0.35  # The first plan to try is expected to lose this share of the budget.
@@ -44,7 +44,7 @@ _SLOWEST, _HEADS = 0.75, 1.03
 _NO_GAIN = "no early answer pays within the amount or the budget"
 
 
-def _decides(task: Task) -> bool:
+def decides(task: Task) -> bool:
     """Whether all outputs are class scores or decisions, whose lead tells how sure an answer is."""
     kinds = [x for x in task.metrics if not isinstance(x, Changes)]
     return bool(kinds) and not task.links and all(isinstance(x, _DECIDING) for x in kinds)
@@ -69,7 +69,7 @@ class Cascade(SearchedPass):
     @classmethod
     def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
         trunk = find_trunk(model, context)
-        takes = isinstance(trunk, Trunk) and _decides(context.job.task)
+        takes = isinstance(trunk, Trunk) and decides(context.job.task)
         return dict.fromkeys(layer.name for layer in find_layers(model)) if takes else {}
 
     def moves(self, model: ir.Model, context: Context) -> Moves[Any]:
@@ -98,7 +98,7 @@ class Cascade(SearchedPass):
 
     def _fitted(self, model: ir.Model, context: Context) -> _Fitted | str:
         """The stages that the model offers, or why there are none."""
-        if not _decides(context.job.task):
+        if not decides(context.job.task):
             return "only class scores tell how sure an answer is"
         if self.adapts() and context.job.settings.goal == "size":
             return "a cascade saves no bytes: give early, or --goal speed"

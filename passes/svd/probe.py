@@ -22,6 +22,7 @@ from . import ranks
 from .weight import Evidence, FactorizableWeight
 
 _PROBED_RANK = 0.5  # A probe keeps this share of the largest rank that saves weights.
+_PROBE_EFFORT = 0.25  # These probes come on top of those for pruning, and rank less that matters.
 _TELLING = 1e-4  # The share of a layer's variance that a probe should lose at least.
 
 
@@ -40,7 +41,7 @@ class RankProbes(LayerwiseCalibrator):
         super().__init__(model, None, samples, context.job.settings.seed)
         self._order = {node: place for place, node in enumerate(model.graph.all_nodes())}
         self._waiting, self._whole, self._context = dict(targets), model, context
-        self._gate = context.probe_gate(model, max(2 * len(targets), 1), held_out=True)
+        self._gate = context.probe_gate(model, max(len(targets), 1), _PROBE_EFFORT, held_out=True)
         #: By target, the estimated error at the outputs for each rank.
         self.errors: dict[str, Array] = {}
 
