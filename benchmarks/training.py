@@ -36,7 +36,11 @@ def network(hidden: tuple[int, ...], seed: int, rank: int | None = None) -> onnx
     def add(op_type: str, *arrays: np.ndarray) -> None:
         place = len(nodes)
         names = [f"w{place}_{index}" for index in range(len(arrays))]
-        tensors.extend(map(numpy_helper.from_array, [a.astype(np.float32) for a in arrays], names))
+        tensors.extend(
+            map(
+                numpy_helper.from_array, [a.astype(np.float32) for a in arrays], names, strict=False
+            )
+        )
         source = nodes[-1].output[0] if nodes else INPUT
         nodes.append(helper.make_node(op_type, [source, *names], [f"t{place}"], f"n{place}"))
 

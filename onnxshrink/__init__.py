@@ -1,7 +1,5 @@
 """Make a trained ONNX model smaller and faster, and measure what that cost."""
 
-from __future__ import annotations
-
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

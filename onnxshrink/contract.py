@@ -1,7 +1,5 @@
 """What a pass is: typed options, and a function from a model to a model."""
 
-from __future__ import annotations
-
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -9,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import PurePath
-from types import UnionType
-from typing import Annotated, Any, ClassVar, Self, TypeAlias, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Self, TypeAliasType, Union, get_args, get_origin
 
 import onnx_ir as ir
 from pydantic import (
@@ -30,9 +27,9 @@ from onnxshrink.utils.arrays import Drop
 from onnxshrink.utils.errors import UsageError
 
 #: What a pass chose for each layer or group of channels, as a recipe holds it.
-Choices: TypeAlias = dict[str, int | str]
+type Choices = dict[str, int | str]
 #: Makes a result when it is needed, if it can.
-Fallback: TypeAlias = Callable[[], "Outcome | None"]
+type Fallback = Callable[[], Outcome | None]
 #: An option times a size must still fit int64 or float32.
 _LARGEST_INTEGER, _LARGEST_FLOAT = 10**15, 1e30
 
@@ -116,9 +113,11 @@ class Outcome:
 
 def _alternatives(annotation: Any) -> list[Any]:
     """The types in a union, without their constraints."""
+    if isinstance(annotation, TypeAliasType):
+        return _alternatives(annotation.__value__)
     if get_origin(annotation) is Annotated:
         return _alternatives(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
+    if get_origin(annotation) is Union:
         return [kind for member in get_args(annotation) for kind in _alternatives(member)]
     return [annotation]
 

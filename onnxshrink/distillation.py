@@ -1,7 +1,5 @@
 """Training another architecture to stand in for a model."""
 
-from __future__ import annotations
-
 import time
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """The passes. Each installed one, a third party's too, is an attribute here: ``Svd``, ``Quant``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from onnxshrink.pipeline.parsing import pass_class, pass_names

@@ -1,7 +1,5 @@
 """``finetune``: distill the original into the compressed model. After ``quant``, this is QAT."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.contract import Outcome, Pass, Stage

@@ -1,7 +1,5 @@
 """What the passes that put weights on grids have in common."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

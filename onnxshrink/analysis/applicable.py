@@ -1,7 +1,5 @@
 """Which passes can work on which layers, judged from the graph alone."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.core.context import Context

@@ -1,7 +1,5 @@
 """Two models side by side: size, latency, quality, and the layer at which they part."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Pairing tensors of two models by their values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import NamedTuple

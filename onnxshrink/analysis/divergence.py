@@ -5,8 +5,6 @@ else, so tensors are paired by their values. Each layer of the first model, with
 that follow it, is set against the closest tensor of that shape anywhere in the second.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Where a model's bytes, multiplies and time go, and which passes apply to it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What a runtime can load, and what it runs fast. Passes and lowering ask a ``Backend``."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from onnxshrink.layers.fake_quant import Kernel

@@ -1,7 +1,5 @@
 """Running a model a few nodes at a time over many samples, and caching the live activations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Collecting statistics of a model's activations over the calibration samples."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Finding the branches that samples never take, in which no error can be measured."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.calibration.activation_cache import ActivationCache

@@ -1,7 +1,5 @@
 """Gathering each layer's moments in order, as GPTQ does, while the model is being compressed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import numpy as np

@@ -5,8 +5,6 @@ an error that is small against the other weights ruins it. Only the weights can 
 is safe for such a layer.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

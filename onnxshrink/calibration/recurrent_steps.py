@@ -1,7 +1,5 @@
 """What the matrices of a recurrent layer multiply at each step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How much an error at each layer's output hurts the model's outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Rules for fused attention. Attention that is written out needs none of its own."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

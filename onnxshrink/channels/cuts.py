@@ -4,8 +4,6 @@ A cut holds the *labels* of the channels that it concerns. It is applied with a 
 shape, which says what stays, and which varies along exactly one axis.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ A *unit* is a set of tied channels: a hidden node, a filter, a head. A *group* i
 occur equally often in the same tensors, so any of them can go as long as one stays.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Rules for operators that regroup channels, or that spell out how many there are."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

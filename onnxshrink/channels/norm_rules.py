@@ -1,7 +1,5 @@
 """Rules for normalisations, whose statistics may reach across channels."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.channels.cuts import cut_count

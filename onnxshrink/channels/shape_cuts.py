@@ -4,8 +4,6 @@ Exporters do all kinds of arithmetic on shapes, and none of it needs to be under
 goes on reporting the old width, and whatever takes a size is given the new one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Following channels through the main graph, by applying each node's rule in order."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import onnx_ir as ir

@@ -5,10 +5,8 @@ the tensor's rank that broadcasts to it: ``(1, C, 1, 1)`` behind a Conv, ``(1, h
 inside attention. Channels that can only go together are *tied*; those that must stay are *pinned*.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
-from typing import Concatenate, ParamSpec, TypeAlias
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 import onnx_ir as ir
@@ -19,9 +17,9 @@ from onnxshrink.graph.edit import Editor, describe, is_constant, name_of, operan
 from onnxshrink.layers.layer import Layer
 from onnxshrink.utils.arrays import Array, Shapes
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 #: A rule takes the labels of a node's inputs and labels its outputs.
-Rule: TypeAlias = Callable[["Tracer", ir.Node], None]
+type Rule = Callable[[Tracer, ir.Node], None]
 P = ParamSpec("P")
 
 

@@ -1,7 +1,5 @@
 """The command line. Heavy imports wait until a command runs."""
 
-from __future__ import annotations
-
 import io
 import signal
 import sys

@@ -1,7 +1,5 @@
 """The commands. Each declares its options, and hands them to the Python API."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Any
 

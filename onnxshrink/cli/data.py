@@ -10,8 +10,6 @@ It gains the options below, and gets in place of each path a source that is read
 API. ``files_of(data)`` lists what the sources read, which the command must not overwrite.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os

@@ -1,7 +1,5 @@
 """Writing and showing the result of a command that makes a model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What ``passes`` prints."""
 
-from __future__ import annotations
-
 import inspect
 import typing
 from collections.abc import Iterator
@@ -43,6 +41,7 @@ def _described(field: FieldInfo) -> tuple[str, str]:
     """An option's default and its meaning."""
     default = None if field.is_required() else field.get_default(call_default_factory=True)
     meaning = field.description or ""
-    if choices := [arg for arg in typing.get_args(field.annotation) if isinstance(arg, str)]:
+    kind = getattr(field.annotation, "__value__", field.annotation)  # That of a type alias.
+    if choices := [arg for arg in typing.get_args(kind) if isinstance(arg, str)]:
         meaning += f" One of: {', '.join(choices)}."
     return "" if default is None else str(default).lower(), meaning.strip()

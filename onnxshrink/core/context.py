@@ -1,11 +1,9 @@
 """What a pass may ask of the run that it is part of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
@@ -23,8 +21,6 @@ from onnxshrink.lowering.lower import lower
 from onnxshrink.runtime.shapes import observe_shapes
 from onnxshrink.utils.arrays import Shapes
 from onnxshrink.utils.progress import is_past
-
-T = TypeVar("T")
 
 EXCLUDED, UNSEEN = "excluded", "the samples lack some classes"
 
@@ -73,7 +69,7 @@ class Context:
         """A context for a search of its own, that may use this share of the budget."""
         return replace(self, budget=self.budget and self.budget * share, found={}, _spent=None)
 
-    def once(self, key: str, find: Callable[[], T]) -> T:
+    def once[T](self, key: str, find: Callable[[], T]) -> T:
         """What ``find`` gives, without finding it again when the pass is redone on its model."""
         if key not in self.found:
             self.found[key] = find()

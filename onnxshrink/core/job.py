@@ -1,7 +1,5 @@
 """What stays fixed through a run: the original, its samples, its task and the settings."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The settings of a run that belong to no single pass."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal

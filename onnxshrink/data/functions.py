@@ -1,7 +1,5 @@
 """Functions of the user's, named as ``FILE.py:FUNC``."""
 
-from __future__ import annotations
-
 import os
 import re
 import runpy

@@ -1,7 +1,5 @@
 """Reading class scores and labels."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxshrink.utils.arrays import Array

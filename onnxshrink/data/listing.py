@@ -1,7 +1,5 @@
 """Finding the files that count in a folder, and reading those that hold text."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Collection, Iterator

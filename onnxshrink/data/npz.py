@@ -1,7 +1,5 @@
 """Reading an ``.npz`` or ``.npy`` a few samples at a time."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 import zlib

@@ -1,7 +1,5 @@
 """Samples from Python objects. Tensors, loaders and readers are known by what they can do."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from itertools import count, takewhile
 from typing import Any

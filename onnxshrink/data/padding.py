@@ -1,13 +1,11 @@
 """Which positions of a tensor hold real tokens."""
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from onnxshrink.utils.arrays import Array, ArrayOrTensor, Feed
+from onnxshrink.utils.arrays import Array, Feed
 
 
 class Padding(NamedTuple):
@@ -47,7 +45,7 @@ def real_rows(mask: Array | None, shape: tuple[int, ...]) -> Array | None:
     return None
 
 
-def without_padding(tensor: ArrayOrTensor, mask: Array | None) -> ArrayOrTensor:
+def without_padding[ArrayOrTensor: Any](tensor: ArrayOrTensor, mask: Array | None) -> ArrayOrTensor:
     """The vectors at real tokens; or all of a tensor that does not run over the tokens."""
     real = real_rows(mask, tuple(tensor.shape))
     return tensor if real is None else cast(ArrayOrTensor, tensor.reshape(len(real), -1)[real])

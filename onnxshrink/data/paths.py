@@ -1,7 +1,5 @@
 """Samples from a file or a folder, by what it holds."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack

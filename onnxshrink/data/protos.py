@@ -1,7 +1,5 @@
 """ONNX's own test data: a folder with ``input_0.pb``, ``input_1.pb`` and so on."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

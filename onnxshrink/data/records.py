@@ -1,11 +1,9 @@
 """From named arrays to checked records, in the batches that the model takes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +22,7 @@ from onnxshrink.utils.arrays import Array, Feed
 from onnxshrink.utils.errors import DataError
 
 #: Arrays by name, and where they are from.
-Named: TypeAlias = tuple[dict[str, Array], str]
+type Named = tuple[dict[str, Array], str]
 
 
 def wanted(arrays: Mapping[str, Any], inputs: list[Input], source: str) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """A set of samples, read in batches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,7 +28,7 @@ class Caption(NamedTuple):
 
 
 #: Takes the arguments of :meth:`Samples.describe`.
-Captions: TypeAlias = Callable[[int, int | None, bool], Caption]
+type Captions = Callable[[int, int | None, bool], Caption]
 
 
 class Records(Protocol):

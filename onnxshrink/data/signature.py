@@ -1,7 +1,5 @@
 """A model's inputs, and checking arrays against them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any

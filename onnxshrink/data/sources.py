@@ -1,11 +1,9 @@
 """Turning what users pass as data into checked samples."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from onnxshrink.data.functions import split_function, user_function
 from onnxshrink.data.images.folder import Images
@@ -28,7 +26,7 @@ class _Dataset(Protocol):
 
 #: A path; images or text; arrays by input name, or one array, with samples along axis 0; feeds
 #: from an iterable, a calibration reader or a dataset; or a function that returns any of these.
-DataSource: TypeAlias = (
+type DataSource = (
     str
     | os.PathLike[str]
     | Images

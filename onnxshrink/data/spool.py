@@ -1,22 +1,17 @@
 """A list that moves to disk when it grows, so that memory stays flat in the samples."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
 
 from onnxshrink.utils.files import no_scratch_space
-
-T = TypeVar("T")
 
 _IN_MEMORY = 16 << 20
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """Items in a nameless temporary file. Only what this process wrote is ever unpickled."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:

@@ -1,7 +1,5 @@
 """Made-up inputs, to check and time a model when there is no data. None is calibrated on."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Lines of text as samples, through a Hugging Face ``tokenizer.json``."""
 
-from __future__ import annotations
-
 import os
 import unicodedata
 from array import array

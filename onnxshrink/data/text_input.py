@@ -1,7 +1,5 @@
 """How a model takes tokens: what each of its inputs is for, by the names that exporters use."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """From per-sample losses to an estimate of their mean, and an upper confidence bound on it."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,9 +1,6 @@
 """The metrics that there are, and which of them fits an output."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TypeAlias
 
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.metrics.boxes import Boxes
@@ -26,9 +23,9 @@ from onnxshrink.utils import plugins
 from onnxshrink.utils.errors import UsageError
 
 #: ``auto``, a metric's name, ``FILE.py:FUNC``, a score of the user's, or a metric.
-MetricRequest: TypeAlias = str | ScoreFunction | Metric
+type MetricRequest = str | ScoreFunction | Metric
 #: A request that has been looked up. None leaves every output to the evidence.
-Asked: TypeAlias = type[Metric] | Metric | ScoreFunction | None
+type Asked = type[Metric] | Metric | ScoreFunction | None
 
 GROUP = "onnxshrink.metrics"
 _JOINT: tuple[type[Metric], ...] = (Boxes, Spans)  # These read several outputs.

@@ -1,19 +1,17 @@
 """The ways in which a model is run to be judged. The plainest is on the samples as they are."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from onnxshrink.data.samples import Batch, Samples
 from onnxshrink.evaluation.metrics.base import Metric
 from onnxshrink.evaluation.pairs import row_count
 from onnxshrink.utils.arrays import Feed
 
-Run: TypeAlias = Callable[[Feed], dict[str, Any]]
-Steps: TypeAlias = Callable[[Sequence[int]], Any]  #: Wraps a long loop, to show its progress.
+type Run = Callable[[Feed], dict[str, Any]]
+type Steps = Callable[[Sequence[int]], Any]  #: Wraps a long loop, to show its progress.
 
 
 class Step(NamedTuple):

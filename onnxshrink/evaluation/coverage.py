@@ -1,7 +1,5 @@
 """Classes that the samples do not show, of which no measurement on them can tell anything."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

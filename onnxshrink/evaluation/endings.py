@@ -4,8 +4,6 @@ A count of changed decisions says little on few samples, and nothing of how near
 changing. So the float tensor from which a decision is taken is made an output too, and judged.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Evidence: per-sample losses from a metric, and the scores that they come to."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 A fit takes such a column for part of the bias, and a search would drop all that serves it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The quality gate: a result against the original, in onnxruntime, as the model will be used."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -109,7 +107,7 @@ class Gate:
             for condition in derived:
                 try:
                     references.append(self._reference(condition, run))
-                except (RunError, DataError):  # The original does not work on all of these.
+                except RunError, DataError:  # The original does not work on all of these.
                     continue
             self._references += references
         return self._references

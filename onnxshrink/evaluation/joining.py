@@ -1,7 +1,5 @@
 """Joining the steps of a model that takes one small sample at a time, which metrics are slow on."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any

@@ -12,11 +12,9 @@ The pessimistic figure allows for two things that no number of samples would sho
   the decisions is therefore taken to be harder, with the errors that harder decisions have.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -39,7 +37,7 @@ _LEAST_FOR_A_TREND = 8
 _USUAL_CHANGE = 0.35  # The share of a decision that an early answer loses if it is another.
 
 #: The distribution function of a decision's possible margins, from some margins and its own.
-_Density: TypeAlias = Callable[[Array, Array], Array]
+type _Density = Callable[[Array, Array], Array]
 
 
 class Margins(NamedTuple):

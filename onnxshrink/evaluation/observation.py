@@ -1,7 +1,5 @@
 """What the original shows of itself: its graph's endings, its outputs' values, and its config."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping

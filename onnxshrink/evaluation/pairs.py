@@ -1,7 +1,5 @@
 """A batch, with what the original and a result make of it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ An early answer rarely differs, and then costs much. A few hundred held-out samp
 vouch for hardly any, while the calibration samples are several times as many.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

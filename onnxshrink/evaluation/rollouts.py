@@ -1,7 +1,5 @@
 """Running a model on its own state, as its users do. Errors that one step hides add up there."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence

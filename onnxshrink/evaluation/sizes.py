@@ -3,12 +3,9 @@
 Static ranges and fits see only the sizes of the samples, but a free axis promises every size.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -24,7 +21,7 @@ from onnxshrink.runtime.session import RunError, as_array
 from onnxshrink.utils.arrays import Array, Feed, Shapes
 
 #: For each input, its axes that change size together: one for a sequence, more for an image.
-Axes: TypeAlias = dict[str, tuple[int, ...]]
+type Axes = dict[str, tuple[int, ...]]
 
 #: The factors to try on the usual size, down and up. The first that the original takes counts.
 _SEQUENCE, _IMAGE = ((1 / 4, 1 / 2), (4, 2, 1.5)), ((1 / 2, 3 / 4), (1.5, 2, 1.25))
@@ -107,7 +104,7 @@ def _scaled(usual: Array, factor: float) -> Array:
 def _works(feeds: list[Feed], axes: Axes, size: Array, run: Run) -> bool:
     try:
         outputs = map(as_array, run(_resized(feeds, 0, axes, size)).values())
-    except (RunError, ValueError):  # The latter for samples that cannot be joined.
+    except RunError, ValueError:  # The latter for samples that cannot be joined.
         return False
     return not any(each.dtype.kind == "f" and np.isnan(each).any() for each in outputs)
 

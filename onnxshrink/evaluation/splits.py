@@ -1,7 +1,5 @@
 """Sharing the samples out: the calibration, validation and test splits."""
 
-from __future__ import annotations
-
 import hashlib
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finding the outputs that callers feed back as inputs: recurrent state, and KV caches."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -118,4 +116,5 @@ def _equal(given: Array, made: Array, near: float) -> bool:
 
 def _alike(given: Array, made: Array) -> bool:
     """A state starts as zeros, or has about the spread of the next one."""
-    return made.size > 1 and (not given.any() or 0.5 * given.std() < made.std() < 2 * given.std())
+    alike = not given.any() or 0.5 * given.std() < made.std() < 2 * given.std()
+    return made.size > 1 and bool(alike)

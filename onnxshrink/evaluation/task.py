@@ -4,8 +4,6 @@ The gate, the sensitivity probes and the training loss all read the task, so tha
 about the same things.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

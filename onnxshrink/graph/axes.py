@@ -5,10 +5,7 @@ Positions can then be dropped, merged or reordered ahead of the node just as wel
 Pruning, token merging, equalization and the narrowing of positions all rest on this.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Sized
-from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -16,7 +13,7 @@ from onnxshrink.graph import operators as ops
 from onnxshrink.graph.dims import Dim, Dims, product
 
 #: A route maps each axis of one input that passes to the output's axis.
-Route: TypeAlias = dict[int, int]
+type Route = dict[int, int]
 
 
 def axis_routes(node: ir.Node, shape: Callable[[ir.Value], Sized]) -> dict[int, Route] | None:

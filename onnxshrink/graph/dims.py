@@ -1,7 +1,5 @@
 """Sizes that are unknown until the model runs, and what can be proved about them."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable

@@ -1,7 +1,5 @@
 """Reading constants from a graph and changing it safely."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

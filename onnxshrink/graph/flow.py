@@ -1,7 +1,5 @@
 """What depends on what: on the data, on a weight, or on shapes alone."""
 
-from __future__ import annotations
-
 import graphlib
 from collections.abc import Callable, Iterable, Iterator
 

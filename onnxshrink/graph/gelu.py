@@ -1,7 +1,5 @@
 """Recognising GELU where an exporter wrote it out: ``x * (1 + erf(x / sqrt(2))) * 0.5``."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import permutations

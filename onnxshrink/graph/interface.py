@@ -1,7 +1,5 @@
 """Preserving a model's declared inputs and outputs through the passes."""
 
-from __future__ import annotations
-
 import re
 
 import onnx_ir as ir

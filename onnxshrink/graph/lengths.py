@@ -1,7 +1,5 @@
 """The nodes whose values set the sizes of later tensors, such as durations in text-to-speech."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_op

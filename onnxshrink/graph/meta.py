@@ -1,18 +1,15 @@
 """Typed keys for the annotations in onnx-ir's ``.meta``, which clones keep and files do not."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar, cast
+from typing import cast
 
 import onnx_ir as ir
 
-T = TypeVar("T")
-Owner: TypeAlias = ir.Value | ir.Node | ir.Graph | ir.Model
+type Owner = ir.Value | ir.Node | ir.Graph | ir.Model
 
 
 @dataclass(frozen=True)
-class MetaKey(Generic[T]):
+class MetaKey[T]:
     """The name and type of an annotation, and its value where it has not been set."""
 
     name: str

@@ -1,7 +1,5 @@
 """The kinds of operators, and their integer arguments wherever the opset puts them."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -3,8 +3,6 @@
 A big model keeps all large tensors in files, so its passes need memory for one at a time.
 """
 
-from __future__ import annotations
-
 import gc
 import mmap
 import os

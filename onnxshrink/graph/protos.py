@@ -4,8 +4,6 @@ A map's type travels as an opaque one, whose name holds it. A sparse tensor is m
 onnxruntime makes it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

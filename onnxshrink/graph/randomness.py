@@ -4,8 +4,6 @@ onnxruntime starts a seeded node's stream afresh in each session. So two session
 feeds in the same order draw alike. The seed comes from the node's name, and is never saved.
 """
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections import Counter

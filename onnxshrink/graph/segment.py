@@ -1,7 +1,5 @@
 """Cutting a runnable part out of a model."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir

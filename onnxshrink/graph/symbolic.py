@@ -6,8 +6,6 @@ on trust that input dimensions of the same name are equal, and the annotated ran
 that it does not know. Sizes are reasoned about as positive numbers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

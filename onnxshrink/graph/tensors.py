@@ -1,7 +1,5 @@
 """All tensors that a model stores: initializers and attributes, in subgraphs and functions too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

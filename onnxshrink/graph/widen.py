@@ -4,8 +4,6 @@ A CPU has few float16 kernels, so onnxruntime converts around most operators any
 outputs keep their type, and matrices stay stored as float16 behind a Cast that is folded at load.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

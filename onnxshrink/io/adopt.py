@@ -1,7 +1,5 @@
 """Letting a model of another architecture stand in for the original."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

@@ -4,8 +4,6 @@ Before IR version 4, every initializer had to be listed as an input, and none ca
 From then on a listed one is a default, but some exporters still list all of their weights.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 

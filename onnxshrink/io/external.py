@@ -1,7 +1,5 @@
 """External data: reading it from inside the model's folder only, and writing it."""
 
-from __future__ import annotations
-
 import mmap
 import os
 from pathlib import Path

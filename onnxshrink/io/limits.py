@@ -1,7 +1,5 @@
 """What a model may declare. A small file past these limits could take all time or memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

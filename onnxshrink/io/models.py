@@ -1,12 +1,10 @@
 """Loading and saving models. Protobuf stays at this edge."""
 
-from __future__ import annotations
-
 import copy
 import os
 import shutil
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -24,7 +22,7 @@ from onnxshrink.utils.arrays import Array
 from onnxshrink.utils.errors import ModelError, UsageError
 from onnxshrink.utils.files import check_writable, commit, scratch_beside
 
-ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
+type ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
 #: Protobuf holds 2 GiB. Models with more tensor bytes than this use external data.
 INLINE_LIMIT = 1_900_000_000

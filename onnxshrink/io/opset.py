@@ -1,7 +1,5 @@
 """Raising a model's opset."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx
@@ -60,7 +58,7 @@ def raise_opset(model: ir.Model, version: int, shapes: Shapes) -> bool:
     try:
         with defaults_hidden(hollow):
             proto = onnx.version_converter.convert_version(serialize(hollow), version)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+    except RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError:
         return False
     graph = deserialize(proto).graph
     stored = {name_of(value): value for value in listed(hollow)}

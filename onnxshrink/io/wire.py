@@ -4,11 +4,9 @@ Protobuf only parses and serialises whole messages, which takes two to three tim
 the two outer messages, the model and its graph, are taken apart and put together here.
 """
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -19,7 +17,7 @@ from onnxshrink.graph.protos import serialize
 from onnxshrink.graph.tensors import is_large, tensors_restored
 
 #: A part of a file: plain bytes, or a tensor that stands for its raw ones.
-Piece: TypeAlias = bytes | ir.TensorProtocol
+type Piece = bytes | ir.TensorProtocol
 
 _VARINT, _SIZED, _FIXED = 0, 2, {1: 8, 5: 4}  # The wire types.
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | _SIZED

@@ -5,8 +5,6 @@ model on any machine and under any load. The constants come from timing single o
 x86; where processors differ they take the side that is less kind to integer kernels.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -5,8 +5,6 @@ Until it is lowered, a cascade computes every stage for every row, and picks eac
 counted and lowered like any others.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import onnx_ir as ir

@@ -8,8 +8,6 @@ be run, fitted and trained as an ordinary ONNX graph:
 - a layer that is to leave its float kernel is marked (:func:`set_kernel`).
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import StrEnum, auto
 

@@ -1,7 +1,5 @@
 """One view of every operator that multiplies by, or looks up in, a stored weight."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """How a stored weight tensor maps to the matrix that solvers see."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

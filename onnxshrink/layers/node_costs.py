@@ -1,7 +1,5 @@
 """What each node of any model stores and computes, be its weights float, quantized or packed."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import onnx_ir as ir

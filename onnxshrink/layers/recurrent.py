@@ -1,7 +1,5 @@
 """The two matrices of an LSTM, GRU or RNN: as affine layers, and as products of stored parts."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """A layer's input and output tensors as the rows of ``Y = X @ W + b``."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -4,8 +4,6 @@ The work on a weight takes several copies of it, for which memory has no room if
 is much of the model, as an embedding table often is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

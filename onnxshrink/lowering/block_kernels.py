@@ -4,8 +4,6 @@ Unlike all other narrow weights, these also stay small in memory. Where one row 
 time, as in a decoder, fetching the weights is most of the work, so fewer bits are also faster.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Lowering early exits: unsure rows are gathered, run under an If, and scattered back."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

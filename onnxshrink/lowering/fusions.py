@@ -1,7 +1,5 @@
 """Steering onnxruntime's own fusions: toward one that pays, and away from one that does not."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import constant, is_op, sole_reader

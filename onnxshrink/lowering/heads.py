@@ -5,8 +5,6 @@ input is turned to ``[tokens, batch, channels]`` first, which is a plain copy at
 onnxruntime's matrix product reads all three in place.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Lowering the working model to packed codes, in the QDQ and integer patterns that get fused."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

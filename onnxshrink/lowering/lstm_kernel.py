@@ -4,8 +4,6 @@ The kernel holds both matrices as 8-bit codes, quantizes its input once and its 
 and computes the gates in float.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

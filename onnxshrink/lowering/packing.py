@@ -11,8 +11,6 @@ ended by a one. The ones ahead of a bit tell whose it is, and a scatter counts e
 NonZero would be simpler, but onnxruntime folds nothing whose size depends on the data.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The stored form of a weight on a grid, which all of its readers share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property

@@ -4,8 +4,6 @@ With inputs ``a`` of 0 and 1 and weights ``w`` of -1 and 1, ``a @ w`` is the num
 weights, less the number of places at which ``a`` differs from ``w > 0``.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Why a result is rejected, and what to try."""
 
-from __future__ import annotations
-
 import shlex
 
 from onnxshrink.contract import Pass, Stage

@@ -1,7 +1,5 @@
 """Where a run has left much of a model's bytes or time as it was, and why."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Running passes: each on its own copy of the model, in its share of the time, and recorded."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterator

@@ -1,17 +1,14 @@
 """Finding passes, and reading a list of them."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from onnxshrink.contract import Pass, Stage
 from onnxshrink.utils import plugins
 from onnxshrink.utils.errors import UsageError
 
-PassSpec: TypeAlias = str | Pass | Iterable[str | Pass]
+type PassSpec = str | Pass | Iterable[str | Pass]
 
 GROUP = "onnxshrink.passes"
 DEFAULT = "auto"

@@ -1,7 +1,5 @@
 """Recipes: the passes of a run with all that they chose, as TOML that people can edit."""
 
-from __future__ import annotations
-
 import os
 import sys
 import tomllib

@@ -1,7 +1,5 @@
 """What ``optimize`` returns, or raises with a result that it rejects."""
 
-from __future__ import annotations
-
 import os
 from functools import cached_property
 from pathlib import Path

@@ -1,7 +1,5 @@
 """From a finished run to its report."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import replace

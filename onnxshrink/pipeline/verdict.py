@@ -6,8 +6,6 @@ last no search at all.
 Each look takes its share of the risk, so that all of them together keep to it.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import time
@@ -16,7 +14,7 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import onnx_ir as ir
@@ -115,7 +113,7 @@ class _Try:
 
 
 #: The run after all passes, and the run from which a redo with a smaller budget would start.
-_Made: TypeAlias = tuple[Run, Run | None]
+type _Made = tuple[Run, Run | None]
 
 
 class _Candidates:

@@ -1,7 +1,5 @@
 """A report as a file: saving it as JSON or as a page, and loading it again."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass

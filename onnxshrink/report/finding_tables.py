@@ -1,7 +1,5 @@
 """What ``inspect`` and ``compare`` print."""
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence

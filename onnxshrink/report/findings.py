@@ -1,7 +1,5 @@
 """What ``inspect`` and ``compare`` find. Their JSON forms are these dataclasses."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from onnxshrink.report.record import Figures, Quality, Record

@@ -1,7 +1,5 @@
 """A report as one self-contained HTML page, which runs no script and makes no request."""
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Callable

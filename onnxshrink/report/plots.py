@@ -1,7 +1,5 @@
 """Plots as SVG text. Labels are drawn as they are written, with no TeX or mathtext."""
 
-from __future__ import annotations
-
 import io
 import math
 import warnings

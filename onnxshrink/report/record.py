@@ -1,7 +1,5 @@
 """The report of a run. Its JSON form is these dataclasses, field for field."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """A report as tables for the terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 

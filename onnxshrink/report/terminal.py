@@ -1,7 +1,5 @@
 """What the command line prints."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,7 +10,7 @@ from rich.text import Text
 
 from onnxshrink.report import tables
 from onnxshrink.report.wording import printable
-from onnxshrink.utils.progress import T, Track
+from onnxshrink.utils.progress import Track
 from onnxshrink.utils.torchrun import rank
 
 
@@ -23,7 +21,7 @@ def progress_bars() -> Iterator[Track]:
     hidden = not console.is_terminal or rank() != 0
     with Progress(console=console, transient=True, disable=hidden) as progress:
 
-        def track(items: Sequence[T], label: str, /) -> Iterable[T]:
+        def track[T](items: Sequence[T], label: str, /) -> Iterable[T]:
             task = progress.add_task(escape(printable(label)), total=len(items))
             try:
                 for item in items:

@@ -1,7 +1,5 @@
 """Figures and findings as words, for the terminal, the page and the plots alike."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from typing import NamedTuple

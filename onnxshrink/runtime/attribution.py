@@ -5,8 +5,6 @@ is run in which each name is a number in marks. A fused node also holds the ance
 which nothing else is named after.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping

@@ -5,8 +5,6 @@ copy them all first. And when it folds constants it keeps every intermediate ten
 which for decoded weights is two more copies. So those are computed here, one at a time.
 """
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import sys
@@ -14,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -29,7 +27,7 @@ from onnxshrink.layers import slices
 from onnxshrink.utils.arrays import Array
 from onnxshrink.utils.files import no_scratch_space
 
-Evaluate: TypeAlias = Callable[[ir.Model], dict[str, Any] | None]
+type Evaluate = Callable[[ir.Model], dict[str, Any] | None]
 
 _MOST_FOLDED = 1 << 30  # onnxruntime computes a larger tensor in every run.
 

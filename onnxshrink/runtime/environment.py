@@ -1,7 +1,5 @@
 """The versions and the hardware that figures were taken with."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

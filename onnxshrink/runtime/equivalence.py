@@ -1,7 +1,5 @@
 """Checking in onnxruntime that a rewrite which should be exact has kept a model's results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product

@@ -1,12 +1,9 @@
 """Some entries of the tensors inside a model, at places that depend on their shapes alone."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +15,7 @@ from onnxshrink.utils.arrays import Array
 
 _ENTRIES = 1 << 15  # The entries that are kept of each tensor, over all samples.
 
-Form: TypeAlias = tuple[tuple[int, ...], ...]  #: A tensor's shape for each batch.
+type Form = tuple[tuple[int, ...], ...]  #: A tensor's shape for each batch.
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ show. A mapping is therefore used only if the original's answers follow it, over
 by subfolder. Without labels, the gate estimates the loss from the two models' scores.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace

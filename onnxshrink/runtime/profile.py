@@ -1,7 +1,5 @@
 """Where the time of a run goes, from onnxruntime's profiler."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 import time
@@ -9,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx_ir as ir
 
@@ -22,7 +20,7 @@ _MOST_EVENTS = 20_000  # Each event of the profiler takes about a kilobyte of JS
 _SUFFIX = "_kernel_time"
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
 
-_Key: TypeAlias = tuple[str, str, str]  #: A node's name, operator and index in its graph.
+type _Key = tuple[str, str, str]  #: A node's name, operator and index in its graph.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Running a model in onnxruntime."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """The shapes that a model's tensors really take, which shape inference often cannot tell."""
 
-from __future__ import annotations
-
 import re
 
 import onnx_ir as ir

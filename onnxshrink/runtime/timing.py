@@ -1,7 +1,5 @@
 """Measuring latency."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import sys

@@ -4,8 +4,6 @@ Names and declared shapes only hint at which axis is the batch, and at what a ma
 guess would blind the quality gate, so each is tried on the original before it is relied on.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -126,7 +124,7 @@ def _padding(feed: Feed, name: str, session: Session) -> Padding | None:
         after = _outputs(session, feed | changed) or []
         if not after or any(a.shape != b.shape for a, b in zip(before, after, strict=True)):
             continue
-        if all(map(_close, before, after)):
+        if all(map(_close, before, after, strict=False)):
             return padding
         pairs = zip(before, after, strict=True)
         if all(_close(without_padding(a, real), without_padding(b, real)) for a, b in pairs):

@@ -1,7 +1,5 @@
 """What the parts of a finished model cost: measured seconds, or stored bytes."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,13 +1,11 @@
 """The search driver: it builds and measures a few plans along a pass's trade-off curve."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 
@@ -15,8 +13,6 @@ from onnxshrink.contract import Fallback, Outcome, Pass, Stage
 from onnxshrink.core.context import Context
 from onnxshrink.search.tradeoff import Plan, TradeoffCurve
 from onnxshrink.utils.progress import OutOfTime
-
-T = TypeVar("T")
 
 CUT_SHORT = "The time limit cut the search short. More time may gain more."
 _ATTEMPTS, _ATTEMPTS_ONCE_FOUND = 9, 5
@@ -30,7 +26,7 @@ _TARGET_NEAR = 0.1  # A plan may be this share under its target.
 
 
 @dataclass(frozen=True)
-class Moves(Generic[T]):
+class Moves[T]:
     """What a pass offers to a search."""
 
     curve: TradeoffCurve[T]
@@ -91,7 +87,7 @@ class SearchedPass(Pass):
         return found.outcome or moves.at(0)
 
 
-def search(start: ir.Model, moves: Moves[T], context: Context, fine: bool = False) -> Found:
+def search[T](start: ir.Model, moves: Moves[T], context: Context, fine: bool = False) -> Found:
     """About the boldest plan within the context's budget, or the best so far at the time limit.
 
     The share of the budget that a plan uses is taken to grow in step with its estimated error,
@@ -149,7 +145,7 @@ def _close_enough(outcome: Outcome, context: Context) -> float:
     return min(max(1 - noise / (context.budget or 1), _CLOSE_ENOUGH), _CLOSEST)
 
 
-def gentler(moves: Callable[[], Moves[T]], error: Callable[[], float]) -> list[Fallback]:
+def gentler[T](moves: Callable[[], Moves[T]], error: Callable[[], float]) -> list[Fallback]:
     """Fallbacks for a plan of this estimated error. Nothing is computed until one is needed."""
 
     def fallback(share: float) -> Outcome | None:
@@ -160,7 +156,7 @@ def gentler(moves: Callable[[], Moves[T]], error: Callable[[], float]) -> list[F
     return [partial(fallback, share) for share in _FALLBACK_SHARES]
 
 
-def reach(
+def reach[T](
     curve: TradeoffCurve[T], cost: float, target: float, attempt: Callable[[int], float]
 ) -> int:
     """Look for the gentlest point whose measured cost is within a target. Returns the last tried.

@@ -1,7 +1,5 @@
 """The finished models that a search has measured, and which of them is best."""
 
-from __future__ import annotations
-
 import logging
 import math
 import weakref

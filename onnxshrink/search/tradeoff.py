@@ -5,22 +5,18 @@ error per unit saved gives a curve of plans, from the gentlest to the boldest. A
 a point on it directly. A quality budget picks one by measuring a few.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
 
-T = TypeVar("T")
-Plan: TypeAlias = dict[str, T]
+type Plan[T] = dict[str, T]
 #: The only key of a curve whose moves each set the whole model.
 ALL = "all"
 
 
 @dataclass(frozen=True)
-class Move(Generic[T]):
+class Move[T]:
     """One setting that a layer could get, such as a rank. A layer's first leaves it as it is."""
 
     setting: T
@@ -28,7 +24,7 @@ class Move(Generic[T]):
     error: float  #: The estimated squared relative error that it adds to the model's outputs.
 
 
-def _steps(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
+def _steps[T](choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
     """The steps along the lower convex hull of a layer's moves, with error per unit saved."""
     current = choices[0]
     while cheaper := [choice for choice in choices if choice.cost < current.cost]:
@@ -38,7 +34,7 @@ def _steps(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]
         current = best
 
 
-def _every_step(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
+def _every_step[T](choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Move[T]]]:
     """The steps through all moves that no other beats in both cost and error, by their error."""
     current = choices[0]
     for choice in sorted(choices[1:], key=lambda each: (each.error, each.cost)):
@@ -47,7 +43,7 @@ def _every_step(choices: Sequence[Move[T]]) -> Iterator[tuple[float, Move[T], Mo
             current = choice
 
 
-class TradeoffCurve(Generic[T]):
+class TradeoffCurve[T]:
     """Point 0 gives each layer its first move, and each further point is cheaper."""
 
     def __init__(self, choices: Mapping[str, Sequence[Move[T]]], convex: bool = True) -> None:

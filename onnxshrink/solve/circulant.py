@@ -6,8 +6,6 @@ the last may reach past its edges. Each block is one vector and its rotations::
     W[g, i k + a, j k + b] = vectors[g, i, j, (b - a) mod k]
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -5,8 +5,6 @@ is ``W V Vᵀ``, where ``V`` holds the first ``r`` right singular vectors of ``L
 ``H = I`` that is the truncated SVD of ``W``.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import fft, linalg
 

@@ -5,18 +5,16 @@ products of rows ``2j`` and ``2j + 1`` in int16, and clamp. Since ``255 * 128 < 
 can saturate when ``|q[2j] + q[2j + 1]| <= 128``. A *paired* grid holds that rule.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
-from onnxshrink.utils.arrays import Array, ArrayOrTensor
+from onnxshrink.utils.arrays import Array
 
 #: Takes row ``k`` of a matrix, as ``(groups, outputs)``, to the grid. Each row is asked for once.
-Snap: TypeAlias = Callable[[int, Array], Array]
+type Snap = Callable[[int, Array], Array]
 
 PAIR_LIMIT = 128
 
@@ -119,12 +117,14 @@ def whole_blocks(matrix: Array, block: int) -> Array:
     return np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block), (0, 0)])
 
 
-def bias_codes(bias: ArrayOrTensor, step: ArrayOrTensor, bits: int = 32) -> ArrayOrTensor:
+def bias_codes[ArrayOrTensor: Any](
+    bias: ArrayOrTensor, step: ArrayOrTensor, bits: int = 32
+) -> ArrayOrTensor:
     """A bias as the whole multiples of ``step`` that an integer kernel adds to its sums."""
     return cast(ArrayOrTensor, (bias / step).round().clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
 
 
-def pairs(matrix: ArrayOrTensor) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+def pairs[ArrayOrTensor: Any](matrix: ArrayOrTensor) -> tuple[ArrayOrTensor, ArrayOrTensor]:
     """Views of the even and the odd rows that the pair rule binds."""
     end = matrix.shape[1] // 2 * 2
     return matrix[:, 0:end:2], matrix[:, 1:end:2]

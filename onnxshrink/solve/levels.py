@@ -1,7 +1,5 @@
 """Grids of a few chosen levels: powers of two, and signs."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxshrink.solve.grids import QuantParams
@@ -30,9 +28,9 @@ def power_grid(matrix: Array, bits: int, per_channel: bool) -> QuantParams:
 
 def sign_grid(matrix: Array, scaled: bool) -> QuantParams:
     """The levels ``±scale``. Each channel's mean magnitude is the scale of least error."""
-    scale = np.ones((1, 1, 1), np.float32)
+    scale: Array = np.ones((1, 1, 1), np.float32)
     if scaled:
         scale = np.abs(matrix).mean(axis=1, keepdims=True)
-        scale = shortened(np.maximum(scale, max(_LEAST_SHARE * scale.max(), SMALLEST_SCALE)))
+        scale = shortened(np.maximum(scale, max(_LEAST_SHARE * float(scale.max()), SMALLEST_SCALE)))
     zero = np.zeros(scale.shape, np.int8)
     return QuantParams(scale, zero, -1, 1, magnitudes=(1,), pinned=not scaled)

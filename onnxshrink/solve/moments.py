@@ -1,7 +1,5 @@
 """The streamed statistics on which every solver works."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -117,6 +115,7 @@ class _Sums:
     def __init__(self, weight: Array) -> None:
         groups, inputs, outputs = weight.shape
         self.weight, self.rows = weight, 0
+        self.origin_x: Array
         self.origin_x, self.x = np.zeros((2, groups, 1, inputs), np.float32)
         self.origin_y, self.e = np.zeros((2, groups, 1, outputs), np.float32)
         self.xx = np.zeros((groups, inputs, inputs), np.float32)

@@ -1,10 +1,8 @@
 """Choosing the range of an activation from fixed-size statistics of its values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from scipy import special
@@ -12,7 +10,7 @@ from scipy import special
 from onnxshrink.solve.scales import power_of_two
 from onnxshrink.utils.arrays import Array
 
-RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile", "entropy"]
+type RangeMethod = Literal["mse", "minmax", "percentile", "entropy"]
 
 _STEPS = 255
 _BINS = 2048

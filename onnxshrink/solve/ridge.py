@@ -1,7 +1,5 @@
 """Ridge regression with leave-one-out predictions, and a distance from the same features."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -6,8 +6,6 @@ the output error is ``|Rᵀ (W - Q)|²``, whose term ``k`` holds rows ``0..k`` o
 best rounded from ``W[k] + sum(R[j, k] / R[k, k] * (W - Q)[j] for j < k)``.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import linalg
 

@@ -1,7 +1,5 @@
 """Fitting an integer grid to a matrix."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -91,7 +89,7 @@ def _fit(
 
     if grid.bits >= 8:
         return at(1)
-    best, lowest = at(1).scale, np.inf
+    best, lowest = at(1).scale, np.array(np.inf)
     # Few values in a block leave little to clip; few levels make much worth clipping.
     deepest = max(0.1 * grid.bits, 0.2) + (0.3 if form.block else 0)
     for trial in map(at, np.geomspace(1, min(deepest, 0.9), _CLIPPINGS)):

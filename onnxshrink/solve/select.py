@@ -5,10 +5,9 @@ squared output error ``tr(W_Sᵀ P_SS⁻¹ W_S)``. It leaves the same problem on
 ``P ← P - P_·S P_SS⁻¹ P_S·`` and ``W ← W - P_·S P_SS⁻¹ W_S``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -23,7 +22,7 @@ _ROUND_SHARE, _ROUND_MOST = 1 / 12, 48
 def invert(covariance: Array) -> Array:
     """The inverse of a positive definite matrix."""
     factor, _ = linalg.cho_factor(covariance, lower=False, check_finite=False)
-    potri = lapack.spotri if factor.dtype == np.float32 else lapack.dpotri
+    potri: Any = lapack.spotri if factor.dtype == np.float32 else lapack.dpotri
     upper = np.triu(potri(factor)[0])
     inverse: Array = upper + np.triu(upper, 1).T
     return inverse

@@ -1,7 +1,5 @@
 """Data augmentation. The teacher labels the new inputs, so they need only be plausible."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch.nn import functional

@@ -1,7 +1,5 @@
 """Batches together with what the teacher makes of them, read from disk one at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """From an ONNX model to a torch module and back, for those who write their own training loop."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The state of a training run on disk."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The options of training. This file needs no torch, so that help works without it."""
 
-from __future__ import annotations
-
 from collections.abc import Sized
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The constants of a graph, whether initializers or Constant nodes: find, read and replace them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

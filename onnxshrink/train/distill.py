@@ -1,7 +1,5 @@
 """Distilling the original into a working model. For a quantized model, this is QAT."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace

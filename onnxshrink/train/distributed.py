@@ -1,13 +1,11 @@
 """Where training runs: the device and, under torchrun, the other processes."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +14,6 @@ from torch.utils import deterministic
 
 from onnxshrink.utils.errors import UsageError
 from onnxshrink.utils.torchrun import rank, rank_count
-
-T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=6)  # Other passes may run this long between two trainings.
 _BACKENDS: Any = torch.backends  # torch's settings of precision have no type annotations.
@@ -68,7 +64,7 @@ def _together() -> bool:
     return rank_count() > 1 and dist.is_initialized()
 
 
-def from_lead(find: Callable[[], T]) -> T:
+def from_lead[T](find: Callable[[], T]) -> T:
     """Call ``find`` on rank 0 alone, and give its answer to all."""
     if not _together():
         return find()

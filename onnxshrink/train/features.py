@@ -1,7 +1,5 @@
 """Choosing the inner values for feature distillation. They also end the blocks trained alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 This is the only training code that knows what kinds of grid there are.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -101,7 +99,7 @@ class Rounding(nn.Module):
             rows = functional.pad(rows, (0, extra))
         blocks = rows.reshape(layout.channels, self.first.shape[1], -1)
         codes, passing = self._codes(blocks.detach() / self.first)
-        values = _OnGrid.apply(blocks, self.scale(), self.first, codes, passing).flatten(1)  # type: ignore[no-untyped-call]
+        values = _OnGrid.apply(blocks, self.scale(), self.first, codes, passing).flatten(1)
         rounded: Tensor = (values[:, :-extra] if extra else values).reshape(moved.shape)
         return rounded.permute(np.argsort(layout.axes).tolist())
 

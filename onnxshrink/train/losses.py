@@ -1,10 +1,7 @@
 """How far one of the student's values is from the teacher's. Padded positions never count."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +16,7 @@ from onnxshrink.train.batches import DistillationBatch
 from onnxshrink.train.tensors import to_array
 
 #: Takes the student's value, the teacher's in the same shape, and their batch.
-Loss: TypeAlias = Callable[[Tensor, Tensor, DistillationBatch], Tensor]
+type Loss = Callable[[Tensor, Tensor, DistillationBatch], Tensor]
 
 _MASKED = 1e30
 _LEAST_VARIANCE = 1e-20  # Below this, a value is constant.
@@ -107,7 +104,7 @@ class SoftLabels:
 
     def __call__(self, actual: Tensor, expected: Tensor, batch: DistillationBatch) -> Tensor:
         scores = (classes_last(each, self.axis) for each in (actual, expected))
-        both = list(map(_logits, scores, self.probabilities))
+        both = list(map(_logits, scores, self.probabilities, strict=False))
         shape = tuple(both[0].shape)
         student, teacher = (without_padding(x, batch.mask).reshape(-1, shape[-1]) for x in both)
         new, old = ((logits / self.temperature).log_softmax(1) for logits in (student, teacher))

@@ -1,7 +1,5 @@
 """An ONNX model as a `torch.nn.Module`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

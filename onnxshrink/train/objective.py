@@ -1,7 +1,5 @@
 """The whole loss of a batch: the outputs and, if any were chosen, the inner features."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial

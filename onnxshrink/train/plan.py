@@ -3,8 +3,6 @@
 Work is counted in multiplies, not seconds, so that the same seed gives the same file.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 A program holds no tensors. Whoever runs it says where the constants are.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A working model made ready for training: its grids, its scales, and what must stay as it is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 

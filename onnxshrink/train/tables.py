@@ -1,7 +1,5 @@
 """Tell a designed table from a learned weight by its numbers."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxshrink.utils.arrays import Array

@@ -1,7 +1,5 @@
 """The teacher of distillation: the model whose values the student learns to give."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 

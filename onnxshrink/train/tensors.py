@@ -1,7 +1,5 @@
 """Conversions between ONNX's, NumPy's and torch's tensors."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 import torch

@@ -1,7 +1,5 @@
 """The training loop: AdamW with a warm-up and a cosine decay, keeping the best held-out state."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import asdict, dataclass, field

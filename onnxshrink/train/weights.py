@@ -6,8 +6,6 @@ frozen all the same when it is also read as a statistic or a scale, or when its 
 be a table. The annotation `TRAINABLE` overrides all this.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir

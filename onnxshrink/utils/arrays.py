@@ -1,16 +1,14 @@
 """Type aliases shared by every layer of the package."""
 
 import math
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any
 
 from numpy.typing import NDArray
 from pydantic import BeforeValidator
 
-Array: TypeAlias = NDArray[Any]
-#: For a function that works on NumPy's arrays and torch's tensors alike.
-ArrayOrTensor = TypeVar("ArrayOrTensor", bound=Any)
-Feed: TypeAlias = dict[str, Array]
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
+type Array = NDArray[Any]
+type Feed = dict[str, Array]
+type Shapes = dict[str, tuple[int, ...]]
 
 # JSON writes null for a number that is not finite. These types read null back as such a number.
 Drop = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]

@@ -1,7 +1,5 @@
 """Features that need more than the basic installation."""
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from onnxshrink.utils.errors import UsageError

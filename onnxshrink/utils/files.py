@@ -1,7 +1,5 @@
 """Writing files so that a failure or an interrupt leaves the old ones as they were."""
 
-from __future__ import annotations
-
 import os
 import re
 import stat

@@ -1,7 +1,5 @@
 """Delaying or ignoring Ctrl-C at moments when stopping would throw work away."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Iterator

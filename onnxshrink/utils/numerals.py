@@ -3,8 +3,6 @@
 Each message names the cause and the remedy, and callers put the option's name before it.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping

@@ -1,27 +1,23 @@
 """Progress reporting for long loops, and the deadlines that are checked in them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from onnxshrink.utils.torchrun import agreed
-
-T = TypeVar("T")
 
 
 class Track(Protocol):
     """Wraps the items of a long loop, as ``rich.progress.track`` does."""
 
-    def __call__(self, items: Sequence[T], label: str, /) -> Iterable[T]: ...
+    def __call__[T](self, items: Sequence[T], label: str, /) -> Iterable[T]: ...
 
 
 class OutOfTime(Exception):
     """Unwinds a pass, or a step of its search, at the time limit."""
 
 
-def silent(items: Sequence[T], label: str, /) -> Iterable[T]:
+def silent[T](items: Sequence[T], label: str, /) -> Iterable[T]:
     return items
 
 
@@ -38,7 +34,7 @@ def is_past(deadline: float) -> bool:
 def until(track: Track, deadline: Callable[[], float]) -> Track:
     """A track that raises ``OutOfTime`` at the deadline, and so ends any long loop in time."""
 
-    def timed(items: Sequence[T], label: str, /) -> Iterator[T]:
+    def timed[T](items: Sequence[T], label: str, /) -> Iterator[T]:
         for item in track(items, label):
             if is_past(deadline()):
                 raise OutOfTime

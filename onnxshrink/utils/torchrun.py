@@ -1,13 +1,8 @@
 """The place of this process among those that torchrun started. Alone, it is rank 0 of 1."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def rank_count() -> int:
@@ -19,7 +14,7 @@ def rank() -> int:
     return int(os.environ["RANK"]) if rank_count() > 1 else 0
 
 
-def agreed(find: Callable[[], T]) -> T:
+def agreed[T](find: Callable[[], T]) -> T:
     """What ``find`` gives on rank 0, for all ranks that train together, so that they act alike."""
     distributed = sys.modules.get("onnxshrink.train.distributed")  # Only training loads it.
     return find() if distributed is None else distributed.from_lead(find)

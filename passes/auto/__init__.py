@@ -1,7 +1,5 @@
 """``auto``: search over what the other passes offer."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Spending a quality budget: quantize, then try each kind of move on the float model."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Container
 from dataclasses import replace

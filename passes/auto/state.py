@@ -1,7 +1,5 @@
 """The state of one search, and the steps that all its goals share: quantizing and training."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import replace

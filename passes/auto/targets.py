@@ -1,7 +1,5 @@
 """Reaching a target size or speed, with as little loss as possible."""
 
-from __future__ import annotations
-
 import math
 
 from onnxshrink.contract import Outcome

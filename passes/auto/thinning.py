@@ -5,10 +5,7 @@ saves depends on the others, since a layer's cost is the product of its inputs a
 curve is built a small step at a time, and the moves' costs are worked out again after each.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TypeAlias
 
 import numpy as np
 
@@ -25,7 +22,7 @@ from ..prune import EFFORT, Prune, PruningAnalysis, options
 from ..svd import FactorizableWeight, RankProbes, Svd, cheaper, find_targets
 
 #: Units kept by each group, and the rank of each layer, 0 if it is whole. Keys tell them apart.
-Shape: TypeAlias = Plan[int]
+type Shape = Plan[int]
 
 _WIDTH, _RANK = "width ", "rank "
 _STEP, _MOST_STEPS = 0.03, 150  # A step saves this share of the cost.

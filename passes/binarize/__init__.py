@@ -1,7 +1,5 @@
 """``binarize``: weights, and if asked activations, of one bit."""
 
-from __future__ import annotations
-
 from typing import Literal, Self
 
 import onnx_ir as ir

@@ -5,8 +5,6 @@ That is the sign of ``(x - mean) / reach``, shifted, so that it is also a uint8 
 the shift goes into the layer's bias. The Clip passes gradients only where ``|x - mean| < reach``.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """``cascade``: a cheap answer first, and the whole model only where that is unsure."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The nodes of a cheap stage: a smaller image, pooled features, a head, and its tests."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any

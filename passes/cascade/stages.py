@@ -1,7 +1,5 @@
 """The cheap stages that a model offers: what each costs, and its head as fitted to the scores."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace

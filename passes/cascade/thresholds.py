@@ -5,12 +5,10 @@ are added while that falls, and each one's threshold is set with the others held
 counts with the answer of a head that was fitted without it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
@@ -24,7 +22,7 @@ from onnxshrink.utils.arrays import Array
 from .stages import Stage, Stages
 
 #: For some stages, by their place among all, the lead above which each answers.
-Thresholds: TypeAlias = dict[int, float]
+type Thresholds = dict[int, float]
 
 _NEAR = 0.96  # The share of the samples whose features count as like the others'.
 _ODD_DETAIL = 0.005  # This share of the images counts as too blurred, and as many as too noisy.
@@ -147,7 +145,7 @@ class Planner:
         return found
 
     def _plan(self, price: float, seen: Array) -> Thresholds:
-        best, least = Thresholds(), float(self._weights[seen].mean())
+        best, least = dict[int, float](), float(self._weights[seen].mean())
         for _ in range(_MOST_STAGES):
             more = (best | {x: np.inf} for x in range(len(self._candidates)) if x not in best)
             allowed = (x for x in more if self._time(x).sum() <= self._slowest)

@@ -1,7 +1,5 @@
 """``trim``: one cheap stage in place of the whole model, for every input alike."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

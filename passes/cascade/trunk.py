@@ -1,7 +1,5 @@
 """Where a model could stop early, and at which lower resolutions it could run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -93,7 +91,7 @@ def find_trunk(model: ir.Model, context: Context) -> Trunk | str:
     try:
         wider = observe_shapes(model, {name: np.concatenate([x] * 3) for name, x in feed.items()})
         rows = row_count(feed), 3 * row_count(feed)
-    except (RunError, ValueError):  # The batch is fixed, or an input has no axis for it.
+    except RunError, ValueError:  # The batch is fixed, or an input has no axis for it.
         wider, rows = shapes, (1, 1)
 
     def per_row(value: ir.Value) -> bool:

@@ -1,7 +1,5 @@
 """``circulant``: layers of blocks that are each one vector, ``Wx = IFFT(FFT(c) · FFT(x))``."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 import onnx_ir as ir

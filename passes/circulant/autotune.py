@@ -1,7 +1,5 @@
 """Choosing a layer's form by timing the layer alone in each."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from functools import partial
 

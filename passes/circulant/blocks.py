@@ -1,7 +1,5 @@
 """Choosing which weights become circulant, and at what block."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

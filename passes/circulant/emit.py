@@ -4,8 +4,6 @@ Tables are computed from a few numbers, which onnxruntime does once, at load. So
 in the file, and no pass or trainer takes them for weights.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

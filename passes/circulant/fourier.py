@@ -5,8 +5,6 @@ part of its inverse is the result. The complex product at each frequency is a re
 with the entries ``[[re, im], [-im, re]]``.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

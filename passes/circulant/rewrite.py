@@ -4,8 +4,6 @@ Only the vectors are stored, as ``(k, p, groups · q)``. A node named ``NAME/cir
 and is the layer that later passes see. All that follows from them is computed at load.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

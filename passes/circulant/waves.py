@@ -12,8 +12,6 @@ A DFT costs ``k²``, so a large block is taken apart: every ``r``-th of its rows
 circulant of side ``k / r``. A block without a good divisor is first embedded in a larger one.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """One weight to be made circulant: whether it can be, its matrices, and the forms open to it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import StrEnum
 

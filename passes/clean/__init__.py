@@ -1,10 +1,7 @@
 """``clean``: make the graph canonical, so that no later pass meets an exporter's habits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -27,7 +24,7 @@ from .structure import fix_weights, flatten, name_nodes, simplify
 from .tied import tie_weights
 
 #: A step rewrites a model in place, and may return a line for each layer that it has changed.
-Step: TypeAlias = Callable[[ir.Model], dict[str, str] | None]
+type Step = Callable[[ir.Model], dict[str, str] | None]
 
 
 class Clean(Pass):

@@ -7,8 +7,6 @@ mode, and Mul, Div, Add and Sub with a constant that is one number or one per ch
 A weight that others read is not scaled, as that would need a copy.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

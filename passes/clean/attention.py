@@ -5,8 +5,6 @@ masks of lengths, of tokens and of pairs of tokens; causal masking; a bias of th
 growing KV cache. A node with rotary embeddings, a shared cache buffer or another mask stays.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import accumulate
 

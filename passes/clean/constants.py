@@ -1,7 +1,5 @@
 """Folding constant expressions, where that does not grow the file."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from itertools import chain

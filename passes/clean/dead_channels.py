@@ -5,8 +5,6 @@ computes it is zero and nothing on its way varies; its readers then take it into
 A Conv that pads sees no constant at its borders, so it only gives up channels that are zero.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

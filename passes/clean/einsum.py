@@ -6,8 +6,6 @@ Transposes alone bring them into its form. Diagonals, sums over an axis of one o
 with batch axes stay as they are.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from string import digits

@@ -1,10 +1,8 @@
 """Replacing single nodes with the plain operators that compute the same."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -20,8 +18,8 @@ from onnxshrink.utils.arrays import Array, Shapes
 from .structure import simplify
 
 #: A rule returns a value for each output of the node, or None to leave the node as it is.
-Outputs: TypeAlias = Sequence[ir.Value | None] | None
-Rule: TypeAlias = Callable[["Expander", ir.Node], Outputs]
+type Outputs = Sequence[ir.Value | None] | None
+type Rule = Callable[[Expander, ir.Node], Outputs]
 
 
 class Expander:

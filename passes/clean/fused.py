@@ -6,8 +6,6 @@ skip, that are simplified, or that stand in an opset without them; and EmbedLaye
 A norm whose mean or deviation is read stays as it is.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -8,8 +8,6 @@
 A Gemm whose ``B`` is not a stored weight is left as it is.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

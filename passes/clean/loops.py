@@ -4,8 +4,6 @@ The body then reads them from outside, which shows its products to be layers, an
 onnxruntime pack them once.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import is_constant, is_op, required

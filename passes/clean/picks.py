@@ -1,7 +1,5 @@
 """Selections of positions, and what an operator needs of its operands to deliver one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 A mean over all spatial axes becomes GlobalAveragePool, and dilations of one are dropped.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, is_op, required

@@ -13,8 +13,6 @@ that may or may not be broadcast stops all but the first and last positions. A s
 would not get past a matrix product stays where it is, as do all below opset 10.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -5,8 +5,6 @@
 - ``Where(IsNaN(p), 0, p)`` goes after a Softmax whose mask is finite, as no row can be NaN.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

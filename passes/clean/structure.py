@@ -1,7 +1,5 @@
 """The clean-up that onnx-ir offers, set up so that it keeps results and does not grow files."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 
 import onnx_ir as ir

@@ -5,8 +5,6 @@ matrices are equal, as they are or transposed, read one of them: the table, if t
 onnxruntime transposes it once, at load.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """``gate-share``: one matrix for all gates of a recurrent layer, ``W_g = a_g S``."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Literal
 

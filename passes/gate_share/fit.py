@@ -9,8 +9,6 @@ Each gate is first scaled by how much its errors count. Were all alike, an LSTM'
 gates would outvote the candidate, through which alone the input reaches the state.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -7,8 +7,6 @@ The operator always takes a full matrix, so ``coefficients @ basis`` builds one 
   identity that hands each unit its part of the result.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.graph.edit import Editor, ints

@@ -1,7 +1,5 @@
 """``inq``: incremental network quantization to powers of two (Zhou et al. 2017)."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Sequence

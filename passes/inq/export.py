@@ -1,7 +1,5 @@
 """Signs and exponents, for hardware that shifts instead of multiplying."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,9 +1,7 @@
 """One weight on its way to powers of two: what is frozen, and the step that freezes more."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from onnxshrink.solve.levels import power_grid
 from onnxshrink.solve.rounding import refit_free, round_with_feedback
 from onnxshrink.utils.arrays import Array
 
-Range: TypeAlias = Literal["auto", "layer", "channel"]
+type Range = Literal["auto", "layer", "channel"]
 
 #: One range serves a whole layer unless that raises the channels' relative errors by this factor.
 _LAYER_TOLERANCE = 1.1

@@ -1,7 +1,5 @@
 """``prune``: remove hidden nodes, channels, heads and residual branches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

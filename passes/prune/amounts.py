@@ -1,7 +1,5 @@
 """Choosing widths. A plan gives each group the number of units that it keeps."""
 
-from __future__ import annotations
-
 import bisect
 
 from onnxshrink.channels.groups import Group

@@ -1,7 +1,5 @@
 """The model as pruning sees it: the groups that may shrink, and why the others may not."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

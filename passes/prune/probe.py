@@ -4,8 +4,6 @@ Noise would be a poor stand-in here. What pruning takes away is alike from token
 pixel to pixel, so it does not average out as noise does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

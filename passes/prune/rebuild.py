@@ -1,7 +1,5 @@
 """Carrying out a plan on a copy of the model: cut, drop branches, then refit what is left."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import onnx_ir as ir

@@ -1,11 +1,9 @@
 """The order in which each group's units go, and the error that this leaves in its readers."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -19,7 +17,7 @@ from onnxshrink.utils.arrays import Array
 
 from .analysis import PruningAnalysis
 
-Score: TypeAlias = Literal["auto", "error", "l1", "l1-in", "l1-out"]
+type Score = Literal["auto", "error", "l1", "l1-in", "l1-out"]
 
 #: Choosing among thousands of inputs takes more rows than a usual fit does.
 EFFORT = 2.5
@@ -46,7 +44,7 @@ class Ranking:
         return float(self.errors[: len(self.order) - kept].sum())
 
 
-Rankings: TypeAlias = dict[str, Ranking]  #: By the name of the group.
+type Rankings = dict[str, Ranking]  #: By the name of the group.
 
 
 def rank(

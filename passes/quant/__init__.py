@@ -1,7 +1,5 @@
 """``quant``: integers of 2 to 16 bits, ``r = S(q - Z)``."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

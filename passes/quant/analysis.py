@@ -1,7 +1,5 @@
 """What each weight may get, found once for all plans: candidates, calibration, equalization."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Applying a plan, one ``LayerQuantConfig`` per weight, to a copy of the analysed model."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field, replace
 

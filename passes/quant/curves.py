@@ -1,7 +1,5 @@
 """The trade-off curves of ``quant``: one over kernels, and one over bits."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 

@@ -6,8 +6,6 @@ with ``f(x / s) = f(x) / s``: this is cross-layer equalization, over whole resid
 Where that is blocked, a matrix product with outliers in its input gets a Mul, as in SmoothQuant.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Which quantization modes each weight may get, and which of them is fastest."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field

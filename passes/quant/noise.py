@@ -1,7 +1,5 @@
 """Predicting the error that rounding adds to a layer's output, as a share of its variance."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxshrink.layers.layer import Layer

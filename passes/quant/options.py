@@ -1,7 +1,5 @@
 """The options of ``quant``, which each of its steps reads."""
 
-from __future__ import annotations
-
 from typing import Literal, Self
 
 from pydantic import Field, model_validator

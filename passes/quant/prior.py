@@ -4,8 +4,6 @@ Neighbouring pixels are alike, and the outputs of a Relu share a positive mean. 
 knows this keeps the errors within each kernel, and within each output channel, from adding up.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.spatial import distance
 

@@ -5,8 +5,6 @@ operators that have integer kernels join in, so that the data stays uint8 throug
 Nothing after the last integer layer does, which keeps a detector's tail in float.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator

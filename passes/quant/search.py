@@ -1,7 +1,5 @@
 """One run of ``quant``: analyse once, then find the boldest plan that the budget allows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache

@@ -4,8 +4,6 @@ That kernel takes channels in fours. A large kernel of stride 2 gets them by Spa
 turns 7 x 7 x 3 into 4 x 4 x 12 at stride 1. Any other gets channels of zeros.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

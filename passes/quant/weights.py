@@ -1,7 +1,5 @@
 """Quantizing one weight: fitting its grid, rounding with GPTQ, and correcting the bias."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

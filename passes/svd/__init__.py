@@ -1,7 +1,5 @@
 """``svd``: replace a layer with two thinner ones, ``W ≈ A @ B``."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Literal, Self
 

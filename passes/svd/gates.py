@@ -5,8 +5,6 @@ directions. The recurrence happens inside the operator, so its matrix is only st
 a pair for each direction, and multiplied out at load.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxshrink.graph.edit import Editor

@@ -5,8 +5,6 @@ splitting the layer once. Noise would be a poor stand-in: a few outlying tokens 
 layer's variance, and yet matter no more than any other.
 """
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

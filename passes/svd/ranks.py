@@ -1,7 +1,5 @@
 """Choosing ranks. A plan gives each weight a rank, or the reason why it gets none."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 

@@ -4,8 +4,6 @@ The second factor stays in the original node, which keeps its name and bias. The
 node ahead of it, named ``NAME/reduce``.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

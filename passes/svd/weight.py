@@ -1,9 +1,6 @@
 """One weight to be split: its matrix, its spectrum and its factors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +19,7 @@ from ..gridding import ON_A_GRID
 from . import gates, rewrite
 
 #: What data has shown: a layer's moments, a table's weight per row, or nothing.
-Evidence: TypeAlias = Moments | Array | None
+type Evidence = Moments | Array | None
 
 
 def _refusal(readers: list[Layer]) -> str | None:

@@ -1,7 +1,5 @@
 """``tokens``: merge similar tokens, so that a vision transformer's later blocks have less to do."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 from pydantic import Field
 

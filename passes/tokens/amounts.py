@@ -1,7 +1,5 @@
 """How many tokens to merge at each merge point."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from onnxshrink.contract import Choices

@@ -4,10 +4,7 @@ Merging is sound as long as each operator treats all tokens alike, wherever they
 meet only in attention and in a mean, since both can count a merged token several times.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -18,7 +15,7 @@ from onnxshrink.graph.segment import reads
 from onnxshrink.utils.arrays import Shapes
 
 #: Each axis along which tokens lie, with the stride between two. An axis may hold the batch too.
-Axes: TypeAlias = dict[int, int]
+type Axes = dict[int, int]
 
 #: Attention's probabilities may pass these operators on their way to the MatMul with the values.
 _KEEP_PROBABILITIES = ("Cast", "Identity", "IsNaN", "Where", "Reshape")

@@ -4,8 +4,6 @@ Tokens are dealt alternately into sources and targets. Each source finds the tar
 like it, and those with the best matches are averaged into theirs.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 

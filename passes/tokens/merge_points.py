@@ -1,7 +1,5 @@
 """Finding where tokens can merge: behind each attention, where one tensor carries everything."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

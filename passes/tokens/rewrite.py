@@ -1,7 +1,5 @@
 """Putting merges into a model, and adapting what follows them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

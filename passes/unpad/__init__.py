@@ -1,7 +1,5 @@
 """``unpad``: run the position-wise layers of a text model on a batch's real tokens alone."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxshrink.contract import Outcome, Stage

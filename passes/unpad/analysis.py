@@ -1,7 +1,5 @@
 """Whether a model can skip its padding, and the check of the model that does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

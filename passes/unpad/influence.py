@@ -6,8 +6,6 @@ a Where, or a very low score ahead of a Softmax. The trace uses the graph and th
 for any weights and tokens.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """Small feeds with all kinds of padding, and what a model's tensors look like on them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice

@@ -1,10 +1,7 @@
 """The nodes that work on each token by itself, and so can work on packed tokens."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Iterable, Sequence
-from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -16,7 +13,7 @@ from onnxshrink.layers.fake_quant import QDQ_OPS
 from .probes import Probe
 
 #: The name of each node that is packed, with the slots in which it reads tokens.
-Region: TypeAlias = dict[str, list[int]]
+type Region = dict[str, list[int]]
 
 
 def routes_of(node: ir.Node, probe: Probe) -> dict[int, Route] | None:

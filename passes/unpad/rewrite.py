@@ -3,8 +3,6 @@
 The rank stays, so no node of the region changes. Each way in and out is one GatherND.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container
 from functools import cached_property
 

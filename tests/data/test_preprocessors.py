@@ -62,7 +62,7 @@ def test_each_class_gives_the_pixels_of_transformers(family, photos, tmp_path):
         try:
             processor = kind.from_dict(dict(config))
             expected = [processor(image)["pixel_values"][0] for image in opened(photos)]
-        except (AttributeError, ValueError):  # Not every class takes every kind of size.
+        except AttributeError, ValueError:  # Not every class takes every kind of size.
             continue
         named = config | {"feature_extractor_type": f"{family}FeatureExtractor"}
         assert_same(pixels(photos, tmp_path, named), expected)

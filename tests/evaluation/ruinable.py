@@ -165,7 +165,7 @@ def regressor(seed, name, scale, mean):
     b.fitted(b.declare("x", "N", 32), x, target(x) * scale + mean, name)
 
     def worst(before, after):
-        return max(map(error, before(x=x)[0].T, after(x=x)[0].T))
+        return max(map(error, before(x=x)[0].T, after(x=x)[0].T, strict=False))
 
     return Case(b.model(**{name: ("N", 4)}), {"x": b.normal(1000, 32)}, worst, 5.5, "error")
 

@@ -69,7 +69,7 @@ def contains(whole, part):
     if isinstance(part, dict):
         return all(contains(whole[key], value) for key, value in part.items())
     if isinstance(part, list):
-        return len(whole) == len(part) and all(map(contains, whole, part))
+        return len(whole) == len(part) and all(map(contains, whole, part, strict=False))
     return whole == part
 
 

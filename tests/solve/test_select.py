@@ -1,7 +1,5 @@
 """The select solver against least squares from scratch."""
 
-from __future__ import annotations
-
 import numpy as np
 import pytest
 

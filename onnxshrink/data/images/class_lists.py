@@ -4,8 +4,6 @@ A file does not say whether its first line is a header or a class, which column 
 or whether its numbers count from 0. A wrong guess would shift every label, so none is made here.
 """
 
-from __future__ import annotations
-
 import csv
 import os
 import re
@@ -13,13 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from onnxshrink.data.listing import lines_of, read_json
 from onnxshrink.utils.errors import DataError
 
 #: A file, the names in the model's order, or the index of each name.
-ClassList: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[str, int]
+type ClassList = str | os.PathLike[str] | Sequence[str] | Mapping[str, int]
 _MOST_HEADER_LINES = 5
 _INDEX = re.compile(r"\s*(\d{1,9})(?:\.0*)?\s*")
 #: Lines such as ``7: cat`` and ``cat 7``.

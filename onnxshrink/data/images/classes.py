@@ -1,14 +1,11 @@
 """Subfolders as classes: which image is in which, and the indices that they may stand for."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,7 +14,7 @@ from onnxshrink.utils.arrays import Array
 from onnxshrink.utils.errors import DataError
 
 #: Ways to number the subfolders: the words for each, and the class of each subfolder.
-Numberings: TypeAlias = list[tuple[str, Array]]
+type Numberings = list[tuple[str, Array]]
 NO_FOLDER = -1
 
 

@@ -1,11 +1,8 @@
 """A folder of images as samples. An image is decoded when it is first used, and only then."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -28,7 +25,7 @@ SUFFIXES = (
 )
 _HEADERS_CHECKED = 4096
 
-_Numbers: TypeAlias = str | float | Sequence[float] | None
+type _Numbers = str | float | Sequence[float] | None
 
 
 def holds_images(path: Path) -> bool:

@@ -1,7 +1,5 @@
 """How a model takes images, as far as its input and the stated steps tell."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,14 +1,12 @@
 """Image preprocessing: its steps, checked, and carrying them out."""
 
-from __future__ import annotations
-
 import base64
 import io
 import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -57,11 +55,11 @@ def _fraction(text: str) -> float:
         raise ValueError("It divides by zero. Write it as 1/255") from error
 
 
-_Side: TypeAlias = Annotated[int, Field(gt=0, le=_LONGEST_SIDE)]
+type _Side = Annotated[int, Field(gt=0, le=_LONGEST_SIDE)]
 # Within these bounds, normalised pixels stay finite in float32.
-_Factor: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9)]
-_Offset: TypeAlias = Annotated[float, Field(ge=-1e9, le=1e9)]
-_Share: TypeAlias = Annotated[float, Field(gt=0, le=2)]
+type _Factor = Annotated[float, Field(ge=1e-9, le=1e9)]
+type _Offset = Annotated[float, Field(ge=-1e9, le=1e9)]
+type _Share = Annotated[float, Field(gt=0, le=2)]
 _Listed = BeforeValidator(_numbers)
 _Word = BeforeValidator(lambda value: str(value).lower().replace("gray", "grey"))
 

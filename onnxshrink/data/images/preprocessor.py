@@ -1,7 +1,5 @@
 """A model's preprocessing file, from Hugging Face's transformers or from timm, as steps."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

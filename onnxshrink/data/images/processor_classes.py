@@ -1,7 +1,5 @@
 """The image processors of transformers 5 that can be followed, and what each does by default."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

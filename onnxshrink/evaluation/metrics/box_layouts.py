@@ -1,7 +1,5 @@
 """Reading detections from the layouts in which detectors give them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

@@ -6,8 +6,6 @@ of what its overlap and its score are off: the original's own errors add to thos
 average precision falls with the sum.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """``changes``: the per cent of entries that differ, for an output that is no float."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self

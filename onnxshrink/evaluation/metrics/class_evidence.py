@@ -1,9 +1,6 @@
 """Telling class scores from other values. A name is a hint, and never proof."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +11,6 @@ from onnxshrink.evaluation.metrics.decisions import ClassScores, Rows, beats_cha
 from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.utils.arrays import Array
 from onnxshrink.utils.errors import DataError
-
-M = TypeVar("M", bound=ClassScores)
 
 LOGITS = r"logit"
 _STANDS_OUT = 1.3  # Times the median margin of Gaussian values with the same covariance.
@@ -52,7 +47,7 @@ def class_axis(output: Output, seen: Observation) -> int:
     return 1 if (first, shape[1]) <= (last, shape[-1]) else -1
 
 
-def over_classes(
+def over_classes[M: ClassScores](
     kind: type[M], output: Output, seen: Observation, asked: bool, head: str = ""
 ) -> M | None:
     """The metric, if the output scores classes that exclude each other along one axis.
@@ -94,7 +89,9 @@ def over_classes(
     return None
 
 
-def of_two_classes(kind: type[M], output: Output, seen: Observation, asked: bool) -> M | None:
+def of_two_classes[M: ClassScores](
+    kind: type[M], output: Output, seen: Observation, asked: bool
+) -> M | None:
     """The metric, if each entry of the output is a decision of its own."""
     if not output.is_float or not output.flat.size:
         return None
@@ -131,7 +128,7 @@ def rows_of(metric: ClassScores, seen: Observation) -> Array:
     return found
 
 
-def with_labels(metric: M, seen: Observation) -> M:
+def with_labels[M: ClassScores](metric: M, seen: Observation) -> M:
     """Labels may be another output's, be left over from another task, or be values to regress."""
     if not seen.labelled or (found := _labelled_rows(metric, seen)) is None:
         return metric

@@ -1,7 +1,5 @@
 """``cosine``: 100 x (1 - mean cosine) between the embeddings, which must keep their neighbours."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

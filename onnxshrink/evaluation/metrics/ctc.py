@@ -1,7 +1,5 @@
 """``ctc``: points of character error rate gained, for text read from frames with a blank."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -72,13 +70,17 @@ class Ctc(ClassScores):
             texts = [truths[sample] for sample in samples]
             lengths = np.array([len(text) for text in texts])
             before, after = (
-                100.0 * np.array(list(map(edit_distance, texts, x))) for x in (old, new)
+                100.0 * np.array(list(map(edit_distance, texts, x, strict=False)))
+                for x in (old, new)
             )
             rates = (float(each.sum() / max(lengths.sum(), 1)) for each in (before, after))
             counted = Evidence(samples, after - before, lengths)
             counted = replace(counted, before=next(rates), after=next(rates))
             evidence = with_counts(evidence, counted, before.sum() < 50 * lengths.sum())
-        edits, lengths = np.array(list(map(edit_distance, old, new))), np.array(list(map(len, old)))
+        edits, lengths = (
+            np.array(list(map(edit_distance, old, new, strict=False))),
+            np.array(list(map(len, old))),
+        )
         changes = [
             Change(int(samples[n]), edits[n], *(" ".join(map(str, x[n])) for x in (old, new)))
             for n in np.flatnonzero(edits)

@@ -1,12 +1,10 @@
 """The user's own score, of which higher is better."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +16,7 @@ from onnxshrink.evaluation.pairs import Broken, Pair
 from onnxshrink.utils.errors import UsageError
 
 #: Takes the outputs by name, and the inputs and labels by name, of all judged samples.
-ScoreFunction: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], float]
+type ScoreFunction = Callable[[dict[str, Any], dict[str, Any]], float]
 _CONTRACT = "take (outputs, data), two dicts of arrays, and return a number"
 _PARTS = 32  # The jackknife leaves out one of this many parts of the samples at a time.
 

@@ -1,7 +1,5 @@
 """What the metrics of class scores share: reading logits, and the decisions taken from them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

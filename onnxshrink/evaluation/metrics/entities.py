@@ -1,7 +1,5 @@
 """``entities``: points of F1 lost, for token tags of which most say that nothing is there."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

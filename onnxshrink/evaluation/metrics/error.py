@@ -1,7 +1,5 @@
 """``error``: the RMS error of each column, in per cent of that column's own spread."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self

@@ -1,7 +1,5 @@
 """Further readings of an output of values, in which a small error of the whole can be ruinous."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """``iou``: points of mean intersection over union lost, for a class at each pixel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -88,7 +86,7 @@ def _mean_iou(truth: Array, answers: Array) -> tuple[float, Array]:
     either = (
         np.bincount(truth, minlength=size) + np.bincount(answers, minlength=size) - both
     ).clip(1)
-    iou, worth = both / either, 100 * present / max(present.sum(), 1) / either
+    iou, worth = both / either, 100 * present / max(int(present.sum()), 1) / either
     influence = worth[truth] * (right - iou[truth]) - worth[answers] * iou[answers] * ~right
     return float(worth @ both), influence
 

@@ -1,7 +1,5 @@
 """``multilabel``: points of F1 lost, where each column is a label of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """``divergence`` and ``perplexity``: per cent more perplexity, for the scores of a vocabulary."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """``ranking``: one score for each sample, judged by the order that it puts them in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

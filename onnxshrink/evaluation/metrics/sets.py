@@ -1,16 +1,13 @@
 """F1 and changes, for answers that are sets of things found, such as labels and entities."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TypeAlias
 
 import numpy as np
 
 from onnxshrink.evaluation.evidence import Change, Evidence
 from onnxshrink.utils.arrays import Array
 
-Item: TypeAlias = tuple[int, str]  #: The number of a sample, and what was found in it.
+type Item = tuple[int, str]  #: The number of a sample, and what was found in it.
 
 
 def f1(first: set[Item], second: set[Item]) -> float:

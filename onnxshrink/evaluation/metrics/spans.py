@@ -1,7 +1,5 @@
 """``spans``: points of exact match lost, for answers that are a start and an end in the input."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

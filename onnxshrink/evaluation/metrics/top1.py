@@ -1,7 +1,5 @@
 """``top1``: points of accuracy lost; counted where there are enough labels, else estimated."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self

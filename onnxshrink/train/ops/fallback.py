@@ -1,7 +1,5 @@
 """Run a single node that has no torch form in onnxruntime. No gradient crosses it."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 import torch

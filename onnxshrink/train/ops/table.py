@@ -7,13 +7,11 @@
 - The keywords `node` and `device`, where declared, get the node and the device where it runs.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import onnx_ir as ir
 import torch
@@ -25,7 +23,6 @@ from onnxshrink.train.tensors import TORCH_TYPES, to_tensor
 Ints = Sequence[int]
 Floats = Sequence[float]
 Function = Callable[..., Any]
-_F = TypeVar("_F", bound=Function)
 
 # torch converts these types, but has next to no arithmetic for them.
 _STORAGE_ONLY = {ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64}
@@ -46,10 +43,12 @@ class Operator:
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
-def op(name: str, domain: str = "", since: int = 1, outputs: int | None = 1) -> Callable[[_F], _F]:
+def op[F: Function](
+    name: str, domain: str = "", since: int = 1, outputs: int | None = 1
+) -> Callable[[F], F]:
     """Enter a function for opsets from `since`. It gives the first `outputs`; None is all."""
 
-    def enter(function: _F) -> _F:
+    def enter(function: F) -> F:
         OPERATORS.setdefault((domain, name), []).append(Operator(function, since, outputs))
         return function
 

@@ -1,7 +1,5 @@
 """Blocks from which graphs are generated. Each takes and gives ``WIDTH`` channels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

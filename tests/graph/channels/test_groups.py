@@ -1,7 +1,5 @@
 """Channel groups: removing units must equal zeroing the weights that read them."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 import onnx_ir as ir

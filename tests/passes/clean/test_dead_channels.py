@@ -1,7 +1,5 @@
 """Dropping constant and unread channels: the outputs stay, and only what is provable goes."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 import onnx_ir as ir

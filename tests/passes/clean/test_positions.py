@@ -1,7 +1,5 @@
 """Moving selections of positions up: each graph against its original, at several shapes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any

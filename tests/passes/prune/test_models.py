@@ -1,7 +1,5 @@
 """Halving graphs that were not made for it gives valid models that run."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The prune pass, through the public interface."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any
 
