@@ -116,6 +116,7 @@ class _Sums:
         groups, inputs, outputs = weight.shape
         self.weight, self.rows = weight, 0
         self.origin_x: Array
+        self.origin_y: Array
         self.origin_x, self.x = np.zeros((2, groups, 1, inputs), np.float32)
         self.origin_y, self.e = np.zeros((2, groups, 1, outputs), np.float32)
         self.xx = np.zeros((groups, inputs, inputs), np.float32)

@@ -1,10 +1,24 @@
 """Loading the passes and metrics that installed packages offer by entry point."""
 
+import os
+import sys
 from contextlib import suppress
-from importlib.metadata import entry_points
+from functools import lru_cache
+from importlib import metadata
 from typing import Any
 
 from onnxshrink.utils.errors import UsageError
+
+
+def entry_points(group: str) -> metadata.EntryPoints:
+    """Reading every package's metadata is slow, so it is redone only when the packages change."""
+    folders = tuple((x, os.stat(x).st_mtime_ns) for x in sys.path if os.path.exists(x))
+    return _scan(folders).select(group=group)
+
+
+@lru_cache(maxsize=1)
+def _scan(folders: tuple[tuple[str, int], ...]) -> metadata.EntryPoints:
+    return metadata.entry_points()
 
 
 def names(group: str) -> list[str]:
