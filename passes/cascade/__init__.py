@@ -1,6 +1,9 @@
 """``cascade``: a cheap answer first, and the whole model only where that is unsure."""
 
 import math
+import time
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +28,9 @@ from onnxshrink.search.tradeoff import ALL, Move, Plan, TradeoffCurve
 from onnxshrink.utils import numerals
 from onnxshrink.utils.errors import UsageError
 
+from . import thin_copy
 from .graphs import Builder
-from .stages import Stages, changes, fit_stages, node_times
+from .stages import LEAST_SAMPLES, Stages, changes, fit_stages, node_times
 from .thresholds import Aim, Candidate, Planner, Thresholds, candidate
 from .trim import Trim
 from .trunk import Trunk, find_trunk
@@ -39,6 +43,11 @@ _LEAST_SAVING = 0.08
 #: A sample that passes all stages may take this share of the original's time, by the cost model;
 #: or this factor on the time of the model without exits.
 _SLOWEST, _HEADS = 0.75, 1.03
+_THIN, _LARGE = (
+    0.25,
+    1e8,
+)  # The share that a thin copy keeps, and the multiplies from which it pays.
+_COPY_TIME = 1.5  # Making the copy takes about this many times as long as all that came before.
 _NO_GAIN = "no early answer pays within the amount or the budget"
 
 
@@ -52,9 +61,9 @@ class Cascade(SearchedPass):
     """Answer easy inputs early, and run the whole model only on the others.
 
     For classifiers and token taggers. A cheap stage is the model at a lower resolution, its first
-    blocks, or both, under a head that is fitted to its scores. It answers where it is sure and the
-    input is like the samples. The file keeps its interface, and stores each weight once. With no
-    amount it goes as far as the quality budget allows. It always runs last.
+    blocks, or a thin copy, under a head that is fitted to its scores. It answers where it is sure
+    and the input is like the samples. The file keeps its interface, and stores each weight once.
+    With no amount it goes as far as the quality budget allows. It always runs last.
     """
 
     name = "cascade"
@@ -63,6 +72,13 @@ class Cascade(SearchedPass):
 
     early: float | None = Field(None, gt=0, lt=1, description="Answer this share of inputs early.")
     resize: bool = Field(True, description="Let stages see an image at a lower resolution.")
+    thin: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="Offer a copy with this share of the channels as a stage; 0 for none. By "
+        "default 0.25, for a large model that has integer kernels and reads no image.",
+    )
 
     @classmethod
     def applies(cls, model: ir.Model, context: Context) -> dict[str, str | None]:
@@ -105,10 +121,36 @@ class Cascade(SearchedPass):
         if not trunk.is_plain():
             return "the outputs are not the scores' own best class or signs"
         seeing = context.for_search() if self.adapts() else context
-        stages = context.once("stages", lambda: fit_stages(trunk, seeing, self.resize, self.plan))
+        slowest = _slowest(trunk, context)
+        trunk, stages = context.once("stages", partial(self._stages, trunk, seeing, slowest))
         if stages is None:
             return "too few samples of some class to fit a head on"
-        return _Fitted(model, trunk, stages, context)
+        return _Fitted(model, trunk, stages, slowest, context)
+
+    def _stages(
+        self, trunk: Trunk, context: Context, slowest: float
+    ) -> tuple[Trunk, Stages | None]:
+        job, keep = context.job, self.thin
+        if keep is None:
+            large = cost.multiplies(trunk.model, trunk.shapes) > _LARGE
+            keep = _THIN if large and not trunk.image and slowest > 1 + _THIN else 0
+        enough = job.calibration is not None and len(job.calibration) >= 4 * LEAST_SAMPLES
+        if keep and job.calibration and enough and trunk.by_rows and not job.settings.exclude:
+            own, others = thin_copy.split(job.calibration)
+            context = replace(context, job=replace(job, calibration=others))
+            left = job.deadline - time.monotonic()
+            in_time = left > _COPY_TIME * (job.settings.time_limit - left) or self.thin
+            if in_time if self.plan is None else thin_copy.NAME in self.plan:
+                trunk = thin_copy.with_thin_copy(trunk, replace(job, calibration=own), keep)
+        return trunk, fit_stages(trunk, context, self.resize, self.plan)
+
+
+def _slowest(trunk: Trunk, context: Context) -> float:
+    """The most time that a sample may take, as a share of that of the model without exits."""
+    nodes, shapes = list(trunk.model.graph), trunk.shapes
+    own, floats = (sum(node_times(nodes, shapes, floats=x).values()) for x in (False, True))
+    original = floats * max(context.job.multiplies / cost.multiplies(trunk.model, shapes), 1)
+    return max(_SLOWEST * original / own, _HEADS)
 
 
 def _lead(name: str, text: int | str) -> float:
@@ -121,17 +163,14 @@ def _lead(name: str, text: int | str) -> float:
 
 
 class _Fitted:
-    def __init__(self, model: ir.Model, trunk: Trunk, stages: Stages, context: Context) -> None:
+    def __init__(
+        self, model: ir.Model, trunk: Trunk, stages: Stages, slowest: float, context: Context
+    ) -> None:
         self._model, self._trunk, self._job = model, trunk, context.job
         lead = next(x for x in context.job.task.metrics if isinstance(x, _DECIDING))
         self._exclusive = lead.axis is not None and stages.scores.shape[1] > 1
         self._candidates = [candidate(each, stages, self._exclusive) for each in stages.found]
         self.names = [each.exit.name for each in stages.found]
-        floats = sum(node_times(list(trunk.model.graph), trunk.shapes, floats=True).values())
-        original = floats * max(
-            self._job.multiplies / cost.multiplies(trunk.model, trunk.shapes), 1
-        )
-        slowest = max(_SLOWEST * original / stages.time, _HEADS)
         self.planner = Planner(self._candidates, stages, slowest)
         self._stages, self._context = stages, context
 
@@ -139,8 +178,8 @@ class _Fitted:
         plans = {aim: plan for aim, plan in self.planner.plans() if plan}
         offered = [Move[Aim | None](None, 1.0, 0.0)]
         for each, plan in plans.items():
-            time, loss, _ = self.planner.forecast(plan)
-            offered.append(Move(each, time, BUDGET * (100 * loss + 1e-3)))
+            mean, loss, _ = self.planner.forecast(plan)
+            offered.append(Move(each, mean, BUDGET * (100 * loss + 1e-3)))
 
         def build(choice: Plan[Aim | None]) -> Outcome:
             outcome = self.build({} if (aim := choice[ALL]) is None else plans[aim])

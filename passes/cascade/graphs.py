@@ -130,7 +130,7 @@ class Builder:
 
     def is_near(self, at: Exit, distance: Distance, most: float) -> ir.Value:
         """For each row, whether its features are like those of the samples."""
-        centred = self.op("Sub", self.pooled(at), _floats(distance.mean))
+        centred = self.op("Sub", self.pooled(at.watched or at), _floats(distance.mean))
         scaled = self.op("Mul", centred, _floats(distance.gain))
         directions = self.op("Cast", distance.directions.astype(np.float16), to=ir.DataType.FLOAT)
         parts = scaled, self.op("MatMul", scaled, directions)

@@ -87,7 +87,7 @@ def fit_stages(
     if trunk.per_token:
         most = int(_MOST_ROWS / (trunk.shapes[trunk.scores][1] * samples.fill()))
         samples = samples.pick(range(0, len(samples), -(-len(samples) // max(most, LEAST_SAMPLES))))
-    times = node_times(list(trunk.model.graph), trunk.shapes)
+    times = node_times(ancestors(trunk.model.graph.outputs), trunk.shapes)
     total, costs = sum(times.values()), dict[Exit, dict[str, float]]()
     for size in ((), *(trunk.sizes() if resize else ())):
         found = _times_to_exits(trunk, size, context)
@@ -104,7 +104,9 @@ def fit_stages(
         if at.value == trunk.scores:
             head = _rescaled(features[at], scores)
         else:
-            head = (Features(features[at]) if trunk.per_token else components).regress(scores)
+            head = (
+                Features(features[at]) if trunk.per_token or at.watched else components
+            ).regress(scores)
         seen = detail if at.size else np.zeros(len(lengths))
         stages.append(Stage(at, costs[at], head, pooled[at], components.distance(), seen))
     stages.sort(key=lambda stage: sum(stage.costs.values()))
@@ -149,7 +151,7 @@ def _likely(found: dict[Exit, dict[str, float]], total: float) -> list[Exit]:
         wanted = deepest * np.linspace(_SHALLOWEST_RESIZED, 1, _MOST_RESIZED)
         ends = list(found)[-2:]  # The model's own head, and a new one on its last features.
     else:
-        wanted, ends = _DEEPEST * total * np.linspace(0, 1, _MOST_EXITS + 1)[1:], []
+        wanted, ends = _DEEPEST * total * np.linspace(0, 1, _MOST_EXITS + 1)[1:], list(found)[-1:]
     offered = [at for at, time in times.items() if time < _DEEPEST * total]
     nearest = (min(offered, key=lambda at: abs(times[at] - x)) for x in wanted if offered)
     return [at for at in dict.fromkeys([*nearest, *ends]) if at in offered]
@@ -161,9 +163,14 @@ def _observe(
     """Scores and labels; each sample's length and detail; by exit, its two kinds of features."""
     builder = Builder(trunk, samples.padding)
     features = {at: name_of(builder.features(at)) for at in exits}
-    pooled = {at: name_of(builder.pooled(at)) for at in exits}
+    pooled = {at: name_of(builder.pooled(at.watched or at)) for at in exits}
     detail = builder.detail if trunk.image else builder.scores
-    shown = (builder.scores, detail, *map(builder.features, exits), *map(builder.pooled, exits))
+    shown = (
+        builder.scores,
+        detail,
+        *map(builder.features, exits),
+        *(builder.pooled(x.watched or x) for x in exits),
+    )
     run = Session(lower(builder.showing(shown), context.job.backend, packed=False)).run
     labelled = any(isinstance(x, Top1 | Entities) and x.labelled for x in context.job.task.metrics)
     parts: defaultdict[str, list[Array]] = defaultdict(list)
@@ -201,6 +208,6 @@ def _rescaled(own: Array, wanted: Array) -> Fit:
 
 def changes(trunk: Trunk, stage: Stage, what: str) -> Iterator[tuple[str, str]]:
     """The layers behind an exit, or all for a lower resolution, each with this description."""
-    for node in trunk.model.graph:
+    for node in ancestors(trunk.model.graph.outputs):
         if stage.exit.size or name_of(node) not in stage.costs:
             yield from ((layer.name, what) for layer in layers_of(node))

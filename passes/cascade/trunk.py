@@ -43,6 +43,9 @@ class Exit:
     value: str
     channels_first: bool = False
     size: Size = ()  #: The resolution at which the model runs up to here, if that is a lower one.
+    watched: Exit | None = (
+        None  #: Another tensor, if that tells whether an input is like the samples.
+    )
 
     @property
     def name(self) -> str:
@@ -58,6 +61,7 @@ class Trunk:
     scores: str  #: The ``[batch, classes]`` or ``[batch, tokens, classes]`` tensor.
     exits: list[Exit]  #: The exits at the model's own resolution, in the order in which they run.
     image: str  #: The tensor that can be resized. Empty if there is none.
+    by_rows: bool  #: Whether each input has a row for each sample.
 
     @property
     def per_token(self) -> bool:
@@ -122,7 +126,9 @@ def find_trunk(model: ir.Model, context: Context) -> Trunk | str:
         order = [layer.name for layer in find_layers(model)]
         found = [at for at in found if excluded.keys().isdisjoint(order[order.index(at.layer) :])]
     image = _image(model, shapes) if len(scores) == 2 and not excluded else ""
-    return Trunk(model, shapes, name_of(fitting[-1]), found, image)
+    return Trunk(
+        model, shapes, name_of(fitting[-1]), found, image, all(map(per_row, model.graph.inputs))
+    )
 
 
 def _runs(model: ir.Model) -> Iterator[tuple[ir.Node, list[ir.Value]]]:

@@ -11,7 +11,7 @@ from scipy import special
 
 import onnxshrink
 from tests.cases import CASES
-from tests.classifiers import convnet, pictures, sentences, transformer
+from tests.classifiers import WORDS, convnet, pictures, sentences, transformer
 from tests.helpers import declared, integer_kernels, run
 from tests.kinds import KINDS
 
@@ -120,6 +120,19 @@ def test_samples_from_elsewhere_are_judged_on_their_own():
     model, data, others = transformer(), sentences(1200)[0], sentences(60, seed=1)[0]
     alone = onnxshrink.optimize(model, "cascade,quant", data=data, eval_data=others).report
     assert (alone.early_share or 0) < cascaded("sentences")[1].report.early_share
+
+
+@pytest.mark.parametrize("name", ["sentences", "tags"])
+def test_a_thin_copy_as_a_stage_shares_the_table(name):
+    (make, samples), plan = MODELS[name], {"a thin copy": "lead over 2"}
+    passes = ["quant", onnxshrink.Cascade(thin=0.25).following(plan)]
+    result = onnxshrink.optimize(model := make(), passes, data=samples(800)[0], max_drop="off")
+    onnx.checker.check_model(result.model, full_check=True)
+    stored = ir.from_proto(result.model).graphs()
+    tables = [x for g in stored for x in g.initializers.values() if x.shape == (WORDS, 256)]
+    assert len(tables) == 1 and result.report.early_share > 0.5
+    fresh, _ = samples(500, seed=1)
+    assert np.mean(answers(model, fresh) != answers(result.model, fresh)) < 0.02
 
 
 def test_padding_on_the_left_is_no_obstacle():
