@@ -70,7 +70,7 @@ class Auto(Pass):
         trains = can_train(model, context) if self.train is None else self.train
         state = State(Context(job, aim, probed=context.probed), history, trains)
         state.training_pays = trains and (bool(self.train) or pays(model, context))
-        notes = []
+        notes = state.notes
         try:
             if settings.target_size is not None:
                 reach_size(state, settings.target_size)

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 from onnxshrink.contract import Outcome, Stage
+from onnxshrink.graph.edit import is_op
+from onnxshrink.layers import cost
 from onnxshrink.pipeline.parsing import GROUP
 from onnxshrink.search.driver import Found, Moves, SearchedPass, search
 from onnxshrink.search.history import Trial
@@ -24,6 +26,7 @@ _BOLDEST_STEP = 0.55  # One ahead of training leaves at least this share.
 _LEAST_ROOM = 0.15  # With less of the budget left, no further kind of move is tried.
 _BESIDE_ADAPTIVE = 0.5  # The share of the room that other moves get where adaptive ones need some.
 _EXITS_ARE_FREE = 1e-3  # The seconds of a model beside which the tests of its exits do not count.
+_FEW_IMAGES, _LARGE = 300, 1e9  # Calibration samples, and multiplies.
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Shares of the budget that thinning may get.
 #: The estimated error of the first step ahead of training, in budgets; on many samples and on few.
 _REACH, _REACH_ON_FEW, _LEAST_REACH = 2.0, 0.6, 0.2
@@ -38,8 +41,9 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
     """
     start, context = state.history.start, state.context
     state.secure_a_result()
-    if not state.sees_all:
-        start = start.then(Svd(), Svd().run(start.model.clone(), context.share(0.9)))
+    if not (thins := state.sees_all and not _thinning_is_futile(state)):
+        blind = replace(context.share(0.9), job=replace(context.job, calibration=None))
+        start = start.then(Svd(), Svd().run(start.model.clone(), blind))
     plain = state.quantize_and_measure(start)
     if not context.budget:
         return
@@ -60,12 +64,28 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
             if not state.for_size and state.room(trial) < _LEAST_ROOM:
                 continue
             if step is None:
-                _thin(state, draft, trial, room)
+                if thins:
+                    _thin(state, draft, trial, room)
                 continue
             moves = after(draft, step, step.moves(draft.model, context.share(room)))
             found, measured = _try_moves(state, draft, moves, room)
             if found.outcome and measured is state.best_static:
                 drafts = [(found.outcome, measured), (start, plain)]
+
+
+def _thinning_is_futile(state: State) -> bool:
+    """A large convolutional network loses the usual budget to the least cut that a few images fit.
+
+    Finding that out takes three times as long as quantizing.
+    """
+    job, model = state.context.job, state.history.start.model
+    few = len(job.calibration or ()) < _FEW_IMAGES and job.multiplies > _LARGE
+    if state.for_size or job.settings.targeted or job.task.leeway > 1 or not few:
+        return False
+    shapes, convs = state.context.shapes(model), (x for x in model.graph if is_op(x, "Conv"))
+    if futile := sum(cost.node_multiplies(x, shapes) for x in convs) > job.multiplies / 2:
+        state.notes.append("Convolutions were not pruned. For that, give 500 samples or more.")
+    return futile
 
 
 def _try_moves(

@@ -59,6 +59,7 @@ class State:
         self.fallbacks: list[Fallback] = []  #: Gentler drafts, for when the test split refuses.
         self._quantizer: Quantizer | None = None
         self.training_pays = trains  #: Whether it is likely to win back enough for a further step.
+        self.notes: list[str] = []
         self.adaptive: list[SearchedPass] = []  #: The passes that :meth:`adapt` tries.
         self.best_static = history.input  #: The best trial that has no adaptive moves.
         self._quick = list(QUICK)
