@@ -43,7 +43,7 @@ def lower(model: ir.Model, backend: Backend = ONNXRUNTIME, packed: bool = True) 
     layers = find_layers(model)
     put_tokens_first(editor, layers)
     stored = {
-        weight: Stored(editor, weight, gridded, packed)
+        weight: Stored(editor, weight, gridded, backend, packed)
         for graph in model.graphs()
         for weight in list(graph.initializers.values())
         if (gridded := fake_quant.grid_of(weight))

@@ -7,7 +7,7 @@ each field of all codes is one uint8 tensor. So ``b`` bits take ``b / 8`` of a b
 
 **Variable length** (Rice's code). Codes are ranked by how often they occur. The low bits of each
 rank are stored at a fixed width, and the rest in unary: as runs of zeros in a bit string, each
-ended by a one. The ones ahead of a bit tell whose it is, and a scatter counts each code's bits.
+ended by a one. The ones ahead of a bit tell whose it is, and a scatter counts each code's zeros.
 NonZero would be simpler, but onnxruntime folds nothing whose size depends on the data.
 """
 
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.backends import Backend
 from onnxshrink.graph.edit import Editor, ints
 from onnxshrink.graph.meta import MetaKey
 from onnxshrink.io.opset import opset
@@ -52,7 +53,8 @@ def coded_bits(codes: Array) -> float:
 class Packer:
     """Stores tensors in ``graph``, and puts what unpacks them ahead of its other nodes."""
 
-    def __init__(self, editor: Editor, graph: ir.Graph, name: str) -> None:
+    def __init__(self, editor: Editor, graph: ir.Graph, name: str, backend: Backend) -> None:
+        self._backend = backend
         self._editor, self._graph, self._name, self._first = editor, graph, name, graph[0]
 
     def op(self, op_type: str, *inputs: ir.Value | Array, **attributes: Any) -> ir.Value:
@@ -91,7 +93,6 @@ class Packer:
             return self.plain(codes)
         if grid.coded:
             places = self._rice(ranks[codes.view(np.uint8).ravel()], low)
-            table = np.roll(np.pad(table, (0, min(1 << low, 256 - len(table)))), 1 << low)
         else:
             ranks = np.zeros(256**codes.itemsize, np.uint8)  # Negative codes count from its end.
             ranks[table] = np.arange(len(table))
@@ -100,17 +101,16 @@ class Packer:
         return self.op("Gather", table, self.op("Cast", places, to=ir.DataType.INT32))
 
     def _rice(self, ranks: Array, low: int) -> ir.Value:
-        """Store the ranks in Rice's code. They unpack as ``(rank + 2**low) % 256``."""
+        """Store the ranks in Rice's code."""
         ends = np.cumsum((ranks >> low) + np.int64(1))
         string = np.zeros(ends[-1], np.uint8)
         string[ends - 1] = 1
-        bits = self.op("Cast", self._field(string, 1), to=ir.DataType.INT32)
-        owners = self.op("CumSum", bits, np.array(0, np.int64), exclusive=1)
-        zeros, ones = (
-            self.op("Expand", np.array(fill, np.uint8), ints(len(like)))
-            for fill, like in enumerate((ranks, string))
-        )
-        lengths = self.op("ScatterElements", zeros, owners, ones, reduction="add")
+        bits = self._field(string, 1)
+        counted = self.op("Cast", bits, to=ir.DataType.INT32)
+        owners = self.op("CumSum", counted, np.array(0, np.int64), exclusive=1)
+        start = self.op("Expand", np.array(0, np.uint8), ints(len(ranks)))
+        zeros = self.op("Sub", np.array(1, np.uint8), bits)
+        lengths = self.op("ScatterElements", start, owners, zeros, reduction="add")
         return self._fields(ranks, low, lengths)
 
     def _fields(self, numbers: Array, bits: int, above: ir.Value | None = None) -> ir.Value:
@@ -130,8 +130,12 @@ class Packer:
         shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
         parts = np.pad(numbers, (0, -len(numbers) % len(shifts))).reshape(len(shifts), -1)
         value = self.plain(np.bitwise_or.reduce(parts << shifts[::-1]))
-        value = self.op("BitShift", value, shifts, direction="LEFT")
-        value = self.op("BitShift", value, np.array(8 - width, np.uint8), direction="RIGHT")
+        if self._backend.shifts_bytes:
+            value = self.op("BitShift", value, shifts, direction="LEFT")
+            value = self.op("BitShift", value, np.array(8 - width, np.uint8), direction="RIGHT")
+        else:
+            table = np.arange(256, dtype=np.uint8) << shifts >> 8 - width
+            value = self.op("Gather", table, self.op("Cast", value, to=ir.DataType.INT32), axis=1)
         value = self.op("Reshape", value, ints(-1))
         if parts.size > len(numbers):
             value = self.op("Slice", value, ints(0), ints(len(numbers)))

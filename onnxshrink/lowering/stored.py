@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from onnxshrink.backends import Backend
 from onnxshrink.graph.edit import Editor, ints, name_of
 from onnxshrink.layers import fake_quant, slices
 from onnxshrink.lowering.packing import Packer
@@ -21,11 +22,17 @@ class Stored:
     """
 
     def __init__(
-        self, editor: Editor, weight: ir.Value, gridded: fake_quant.WeightGrid, packed: bool
+        self,
+        editor: Editor,
+        weight: ir.Value,
+        gridded: fake_quant.WeightGrid,
+        backend: Backend,
+        packed: bool,
     ) -> None:
         assert weight.graph is not None
         self.editor, self._graph, self._name = editor, weight.graph, name_of(weight)
         self.grid, self.layout, self._packed = gridded.grid, gridded.layout, packed
+        self._backend = backend
         self._values: dict[str, ir.Value] = {}
         self._tensor = slices.map_channels(weight, self.layout, self._encode, self.grid.zero.dtype)
 
@@ -39,7 +46,9 @@ class Stored:
 
     def once(self, suffix: str, make: Callable[[Packer], ir.Value]) -> ir.Value:
         if suffix not in self._values:
-            self._values[suffix] = make(Packer(self.editor, self._graph, self._name + suffix))
+            self._values[suffix] = make(
+                Packer(self.editor, self._graph, self._name + suffix, self._backend)
+            )
         return self._values[suffix]
 
     def pack(self, packer: Packer, codes: Array, offset: int = 0) -> ir.Value:

@@ -6,22 +6,35 @@ import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from onnxshrink.backends import ONNXRUNTIME, STANDARD
 from onnxshrink.graph.edit import Editor
 from onnxshrink.lowering.packing import Packer, coded_bits
 from onnxshrink.solve.grids import QuantParams
 from tests.helpers import kernels, session
 
 
-def round_trip(codes, grid):
+def round_trip(codes, grid, backend=ONNXRUNTIME):
     text = '<ir_version: 8, opset_import: ["": 16]> g (int32 x) => (int32[?,?] y) {y = Add(x, x)}'
     model = ir.from_proto(onnx.parser.parse_model(text))
-    add, packer = model.graph[0], Packer(Editor(model), model.graph, "w")
+    add, packer = model.graph[0], Packer(Editor(model), model.graph, "w", backend)
     add.replace_input_with(1, packer.op("Cast", packer.codes(codes, grid), to=ir.DataType.INT32))
     proto, feed = ir.to_proto(model), {"x": np.array(0, np.int32)}
     for runner in (ReferenceEvaluator(proto), session(proto)):
         np.testing.assert_array_equal(runner.run(None, feed)[0], codes)
     assert kernels(proto) == {"Add": 1}  # All else is done at load.
+    assert backend.shifts_bytes or "BitShift" not in {node.op_type for node in model.graph}
     return proto.ByteSize()
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.filterwarnings("error:overflow")
+def test_the_portable_form_needs_no_shift_and_no_overflow(bits):
+    low = -(2 ** (bits - 1))
+    codes = np.random.default_rng(bits).integers(low, -low, (150, 151), dtype=np.int8)
+    if coded := bits == 8:
+        codes[2:] //= 32
+    grid = QuantParams(np.ones(1), np.zeros(1, np.int8), low, -low - 1, coded=coded)
+    assert round_trip(codes, grid, STANDARD) < codes.size * min(bits, 5 if coded else 8) / 8 + 5000
 
 
 @pytest.mark.parametrize("seed", range(14))
