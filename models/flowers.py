@@ -11,7 +11,7 @@ from models.resnet import build_with_files, read_images
 from models.workload import Workload
 
 REPOSITORY = "microsoft/resnet-18"
-INVERSE_PENALTY = 0.05
+PENALTY = 20
 
 
 def build(data: Path, out: Workload) -> None:
@@ -24,7 +24,7 @@ def build(data: Path, out: Workload) -> None:
     with torch.no_grad():
         batches = torch.from_numpy(read_images(train)["pixel_values"]).split(32)
         features = torch.cat([network.resnet(x).pooler_output.flatten(1) for x in batches])
-    fitted = LogisticRegression(C=INVERSE_PENALTY, max_iter=1000).fit(features, train_labels)
+    fitted = LogisticRegression(alpha=PENALTY, max_iter=1000).fit(features, train_labels)
     network.classifier[1] = head = torch.nn.Linear(features.shape[1], len(kinds))
     head.weight.data, head.bias.data = (
         torch.from_numpy(each.astype(np.float32)) for each in (fitted.coef_, fitted.intercept_)

@@ -28,7 +28,7 @@ _EFFORT, _EFFORT_ON_FEW = 0.4, 1.2  # Training between two steps, against a usua
 _GENTLE_BITS = 0.5  # The share of the budget within which a fallback for size chooses its bits.
 _LEAST_RESERVE, _MOST_RESERVE = 0.03, 0.5  # Shares of the time limit that are kept for the end.
 _TIMING = 1.5  # Seconds for timing the last model of the search, and the result.
-_CHECKS_TO_END = 4  # Judging, timing and saving take about this many checks of quality.
+_CHECKS_TO_END = 5  # Judging a result and a fallback, and timing, take about this many checks.
 QUICK = Quant().stand_ins()
 
 
@@ -49,6 +49,7 @@ class State:
         self.context = context = replace(
             context, job=context.job.tracked(until(context.job.track, self._end))
         )
+        self._fill = context.job.validation.samples.fill()
         self.history, self.trains = history, trains
         self._check_seconds = self._quantizing_seconds = 0.0
         self.for_size = context.job.settings.goal == "size"
@@ -67,7 +68,8 @@ class State:
     def _end(self) -> float:
         """The moment at which the search must end, to leave time for the verdict and the report."""
         job, limit = self.context.job, self.context.job.settings.time_limit
-        more = max(len(job.test.samples) / len(job.validation.samples), 1)
+        # Test samples keep their padding, and validation samples do not.
+        more = max(len(job.test.samples) / len(job.validation.samples) / self._fill, 1)
         reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit) + _TIMING
         return job.deadline - min(reserve, _MOST_RESERVE * limit)
 
