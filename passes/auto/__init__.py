@@ -87,5 +87,4 @@ class Auto(Pass):
             state.fallbacks.clear()  # Making them would take more searching.
         if job.calibration is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
-        spares = [partial(unfitted, x, history.start, job.until(job.deadline)) for x in QUICK[1:]]
-        return history.outcome(notes, state.fallbacks, spares)
+        return history.outcome(notes, state.fallbacks, state.spares)

@@ -27,6 +27,7 @@ _LEAST_ROOM = 0.15  # With less of the budget left, no further kind of move is t
 _BESIDE_ADAPTIVE = 0.5  # The share of the room that other moves get where adaptive ones need some.
 _EXITS_ARE_FREE = 1e-3  # The seconds of a model beside which the tests of its exits do not count.
 _FEW_IMAGES, _LARGE = 300, 1e9  # Calibration samples, and multiplies.
+_AT_RISK = 0.5  # The test split may well refuse a model that leaves less of the budget.
 _SIZE_SHARES = (0.1, 0.25, 0.4, 0.55, 0.7)  # Shares of the budget that thinning may get.
 #: The estimated error of the first step ahead of training, in budgets; on many samples and on few.
 _REACH, _REACH_ON_FEW, _LEAST_REACH = 2.0, 0.6, 0.2
@@ -47,6 +48,8 @@ def spend_budget(state: State, without: Container[type[SearchedPass]]) -> None:
     plain = state.quantize_and_measure(start)
     if not context.budget:
         return
+    if not state.for_size and state.room(plain) < _AT_RISK:
+        state.expect_refusal()
     kinds = (x for x in installed(GROUP) if issubclass(x, SearchedPass) and x not in without)
     steps = [kind() for kind in kinds if kind not in (Prune, Svd)]
     state.adaptive = [x for x in steps if x.stage is Stage.ADAPTIVE and not state.for_size]

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from onnxshrink.contract import Fallback, Outcome, Pass
@@ -46,6 +47,7 @@ class State:
     """A *draft* is a float model, and a *trial* its quantized and measured form."""
 
     def __init__(self, context: Context, history: TrialHistory, trains: bool) -> None:
+        track = context.job.track
         self.context = context = replace(
             context, job=context.job.tracked(until(context.job.track, self._end))
         )
@@ -60,6 +62,14 @@ class State:
         self.fallbacks: list[Fallback] = []  #: Gentler drafts, for when the test split refuses.
         self._quantizer: Quantizer | None = None
         self.training_pays = trains  #: Whether it is likely to win back enough for a further step.
+        #: Models that fit nothing, for when the test split refuses all others.
+        start, job = history.start, context.job
+        spares = (
+            partial(unfitted, x, start, job.tracked(until(track, lambda: job.deadline)))
+            for x in QUICK[1:]
+        )
+        self.spares: list[Fallback] = [cache(each) for each in spares]
+        self._fallback_seconds = 0.0
         self.notes: list[str] = []
         self.adaptive: list[SearchedPass] = []  #: The passes that :meth:`adapt` tries.
         self.best_static = history.input  #: The best trial that has no adaptive moves.
@@ -71,6 +81,7 @@ class State:
         # Test samples keep their padding, and validation samples do not.
         more = max(len(job.test.samples) / len(job.validation.samples) / self._fill, 1)
         reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit) + _TIMING
+        reserve += self._fallback_seconds
         return job.deadline - min(reserve, _MOST_RESERVE * limit)
 
     def _left(self) -> float:
@@ -111,6 +122,11 @@ class State:
         """Find a first model in seconds: nothing is fitted, and each try is gentler."""
         while self._quick and self.history.best is self.history.input:
             self.measure(unfitted(self._quick.pop(0), self.history.start, self.context.job))
+
+    def expect_refusal(self) -> None:
+        """Have a safe model in hand, and keep the time to make one that is nearly as fast."""
+        self._fallback_seconds = 1.5 * self._quantizing_seconds
+        self.spares[0]()
 
     def adapt(self, trial: Trial) -> None:
         """Try the adaptive passes on a trial, if it is the best without them."""

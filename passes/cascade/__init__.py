@@ -122,13 +122,13 @@ class Cascade(SearchedPass):
             return "the outputs are not the scores' own best class or signs"
         seeing = context.for_search() if self.adapts() else context
         slowest = _slowest(trunk, context)
-        trunk, stages = context.once("stages", partial(self._stages, trunk, seeing, slowest))
+        trunk, stages = context.once("stages", partial(self._stages, model, trunk, seeing, slowest))
         if stages is None:
             return "too few samples of some class to fit a head on"
         return _Fitted(model, trunk, stages, slowest, context)
 
     def _stages(
-        self, trunk: Trunk, context: Context, slowest: float
+        self, model: ir.Model, trunk: Trunk, context: Context, slowest: float
     ) -> tuple[Trunk, Stages | None]:
         job, keep = context.job, self.thin
         if keep is None:
@@ -139,8 +139,13 @@ class Cascade(SearchedPass):
             own, others = thin_copy.split(job.calibration)
             context = replace(context, job=replace(job, calibration=others))
             left = job.deadline - time.monotonic()
-            in_time = left > _COPY_TIME * (job.settings.time_limit - left) or self.thin
-            if in_time if self.plan is None else thin_copy.NAME in self.plan:
+            in_time = left > _COPY_TIME * (job.settings.time_limit - left)
+            if self.plan is not None:
+                wanted = thin_copy.NAME in self.plan
+            else:
+                room = context.budget is None or context.spent(model) < context.budget / 2
+                wanted = bool(self.thin) or (in_time and room)
+            if wanted:
                 trunk = thin_copy.with_thin_copy(trunk, replace(job, calibration=own), keep)
         return trunk, fit_stages(trunk, context, self.resize, self.plan)
 

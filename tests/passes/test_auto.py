@@ -157,6 +157,20 @@ def test_the_time_limit_ends_a_step_midway(monkeypatch):
     assert result.model.ByteSize() < MODEL.ByteSize() / 3
 
 
+def test_a_refusal_after_the_time_limit_still_leaves_a_small_model(monkeypatch):
+    clock, late = time.monotonic, []
+    limit = 1.3 * search("quant").report.quality.bound
+
+    def run_out_of_time(*_):
+        late.append(1e4)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(late))
+    monkeypatch.setattr(onnxshrink.Cascade, "moves", run_out_of_time)
+    refuse_integer_kernels(monkeypatch)
+    assert search(max_drop=limit).model.ByteSize() < MODEL.ByteSize() / 3
+
+
 def test_a_model_that_the_test_split_refuses_gives_way_to_a_gentler_one(monkeypatch):
     judged = refuse_the_first(monkeypatch)
     report = search().report
