@@ -85,6 +85,7 @@ class Auto(Pass):
         except (OutOfTime, KeyboardInterrupt) as end:
             notes.append(CUT_SHORT if isinstance(end, OutOfTime) else _INTERRUPTED)
             state.fallbacks.clear()  # Making them would take more searching.
+        state.searching = False
         if job.calibration is None:
             notes.append("Without data, auto cannot prune or go below 8 bits. Give --data.")
         return history.outcome(notes, state.fallbacks, state.spares)

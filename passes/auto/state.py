@@ -28,6 +28,7 @@ _OVERSHOOT = 1.03  # What the passes' own searches may add to a spent budget.
 _EFFORT, _EFFORT_ON_FEW = 0.4, 1.2  # Training between two steps, against a usual finetune.
 _GENTLE_BITS = 0.5  # The share of the budget within which a fallback for size chooses its bits.
 _LEAST_RESERVE, _MOST_RESERVE = 0.03, 0.5  # Shares of the time limit that are kept for the end.
+_AFTER_A_FALLBACK = 0.3  # The share of that reserve which judging one fallback takes.
 _TIMING = 1.5  # Seconds for timing the last model of the search, and the result.
 _CHECKS_TO_END = 5  # Judging a result and a fallback, and timing, take about this many checks.
 QUICK = Quant().stand_ins()
@@ -70,6 +71,7 @@ class State:
         )
         self.spares: list[Fallback] = [cache(each) for each in spares]
         self._fallback_seconds = 0.0
+        self.searching = True  #: Afterwards, fallbacks may use the time that was kept for them.
         self.notes: list[str] = []
         self.adaptive: list[SearchedPass] = []  #: The passes that :meth:`adapt` tries.
         self.best_static = history.input  #: The best trial that has no adaptive moves.
@@ -81,7 +83,9 @@ class State:
         # Test samples keep their padding, and validation samples do not.
         more = max(len(job.test.samples) / len(job.validation.samples) / self._fill, 1)
         reserve = max(_CHECKS_TO_END * more * self._check_seconds, _LEAST_RESERVE * limit) + _TIMING
-        reserve += self._fallback_seconds
+        reserve = (
+            reserve + self._fallback_seconds if self.searching else _AFTER_A_FALLBACK * reserve
+        )
         return job.deadline - min(reserve, _MOST_RESERVE * limit)
 
     def _left(self) -> float:

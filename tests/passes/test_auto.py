@@ -171,6 +171,21 @@ def test_a_refusal_after_the_time_limit_still_leaves_a_small_model(monkeypatch):
     assert search(max_drop=limit).model.ByteSize() < MODEL.ByteSize() / 3
 
 
+def test_a_search_that_runs_out_of_time_leaves_time_for_a_fast_fallback(monkeypatch):
+    clock, late = time.monotonic, [0.0]
+    limit = 1.3 * search("quant").report.quality.bound
+
+    def use_all_time(self, model, context):
+        while True:
+            late[0] += 1
+            context.job.keep_time()
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + late[0])
+    monkeypatch.setattr(onnxshrink.Cascade, "moves", use_all_time)
+    refuse_the_first(monkeypatch)
+    assert integer_kernels(search(max_drop=limit).model)
+
+
 def test_a_model_that_the_test_split_refuses_gives_way_to_a_gentler_one(monkeypatch):
     judged = refuse_the_first(monkeypatch)
     report = search().report
