@@ -1,7 +1,5 @@
 """``auto``: search over what the other passes offer."""
 
-from functools import partial
-
 import onnx_ir as ir
 from pydantic import Field
 
@@ -17,7 +15,7 @@ from onnxshrink.utils.torchrun import rank_count
 from ..cascade import Cascade
 from ..finetune import Finetune, can_train, pays
 from .budget import spend_budget
-from .state import QUICK, State, unfitted
+from .state import State
 from .targets import reach_size, reach_speedup
 
 _INTERRUPTED = "The search was interrupted. This is the best model that it found."
