@@ -56,7 +56,10 @@ def main() -> None:
         old = logits(workload.model, inputs)
         for outcome in outcomes:
             lost, new = outcome.quality.lost, logits(outcome.model, inputs)
-            row = {"Run": f"{name}, {outcome.run.label}", "Counted": f"{lost:z.2f}"}
+            noise = 100 * np.sqrt(
+                (1 - outcome.quality.closeness) / len(next(iter(inputs.values())))
+            )
+            row = {"Run": f"{name}, {outcome.run.label}", "Counted": f"{lost:z.2f} ± {noise:.2f}"}
             rows.append(row | estimates(old, new, lost))
     print(table(rows))
 

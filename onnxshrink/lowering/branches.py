@@ -10,6 +10,9 @@ from onnxshrink.graph.flow import dependents
 from onnxshrink.graph.segment import ancestors
 from onnxshrink.layers.exits import exits
 
+_PRODUCTS = ("Conv", "Gemm", "MatMul", "MatMulInteger", "MatMulIntegerToFloat")
+_WEIGHT_SLOTS = {"DequantizeLinear": 0} | dict.fromkeys(_PRODUCTS, 1)
+
 
 def branch_at_exits(model: ir.Model) -> None:
     editor, graph = Editor(model), model.graph
@@ -20,7 +23,21 @@ def branch_at_exits(model: ir.Model) -> None:
     gathered = set[str]()
     for where in found:
         _branch(editor, where, per_row, varying, gathered)
+    _fold_weights_into_branches(editor, varying)
     remove_unused(model)
+
+
+def _fold_weights_into_branches(editor: Editor, varying: set[ir.Value]) -> None:
+    """Pass each shared weight through a Reshape, which onnxruntime folds into the branch at load.
+
+    A kernel whose weight lies in an outer graph is up to a third slower, since it is not packed.
+    """
+    for node in [node for graph in editor.model.graph.subgraphs() for node in graph]:
+        slot = _WEIGHT_SLOTS.get(node.op_type)
+        weight = None if slot is None else required(node, slot)
+        if slot is not None and weight and weight not in varying and weight.graph is not node.graph:
+            local = editor.op(node, "Reshape", weight, editor.op(node, "Shape", weight))
+            node.replace_input_with(slot, local)
 
 
 def _branch(

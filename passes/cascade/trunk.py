@@ -93,9 +93,9 @@ def find_trunk(model: ir.Model, context: Context) -> Trunk | str:
         return f"cannot be converted to opset {_OPSET}"
     shapes, feed = context.shapes(model), context.job.feed
     try:
-        wider = observe_shapes(model, {name: np.concatenate([x] * 3) for name, x in feed.items()})
-        rows = row_count(feed), 3 * row_count(feed)
-    except RunError, ValueError:  # The batch is fixed, or an input has no axis for it.
+        wider = observe_shapes(model, {name: np.r_[x, x[:1], x[:1]] for name, x in feed.items()})
+        rows = row_count(feed), row_count(feed) + 2
+    except RunError, IndexError:  # The batch is fixed, or an input has no axis for it.
         wider, rows = shapes, (1, 1)
 
     def per_row(value: ir.Value) -> bool:

@@ -12,7 +12,7 @@ from scipy import special
 import onnxshrink
 from tests.cases import CASES
 from tests.classifiers import WORDS, convnet, pictures, sentences, transformer
-from tests.helpers import declared, integer_kernels, run
+from tests.helpers import declared, integer_kernels, run, saved_by_onnxruntime
 from tests.kinds import KINDS
 
 MODELS = {
@@ -176,6 +176,12 @@ def test_heads_that_share_a_layer_get_no_cascade():
     model.graph.output.extend(onnx.helper.make_tensor_value_info(x, 1, ("N", 2)) for x in "ab")
     result = onnxshrink.optimize(model, "cascade,quant", data=pictures(400)[0], metric="top1")
     assert not branches(result.model)
+
+
+def test_kernels_in_a_branch_find_their_weights_there_once_loaded():
+    loaded = ir.from_proto(saved_by_onnxruntime(cascaded("convnet", RESIZED)[1].model, "EXTENDED"))
+    inner = [x for g in loaded.graph.subgraphs() for x in g if x.op_type == "QLinearConv"]
+    assert len(inner) >= 8 and all(x.inputs[3].graph is x.graph for x in inner)
 
 
 def test_a_fixed_batch_of_one():
