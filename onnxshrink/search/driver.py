@@ -33,6 +33,7 @@ class Moves[T]:
     build: Callable[[Plan[T]], Outcome]  #: Carries out a plan, on a copy of the model.
     first_guess: float = 0.06**2  #: The estimated error of the first plan to try.
     least_saving: float = 0.0  #: A plan that saves a smaller share of the cost is not worth trying.
+    close_enough: float = _CLOSE_ENOUGH  #: A plan that uses this share of the budget ends a search.
 
     @staticmethod
     def none(unchanged: Outcome) -> Moves[Any]:
@@ -123,7 +124,7 @@ def search[T](start: ir.Model, moves: Moves[T], context: Context, fine: bool = F
             found.outcome, found.error, good, spent = outcome, curve.errors[point], point, used
         else:
             bad = point
-        close = _close_enough(outcome, context) if fine else _CLOSE_ENOUGH
+        close = _close_enough(outcome, context) if fine else moves.close_enough
         if close <= used <= 1 or (found.outcome and count >= allowed):
             break
         if moves.least_saving and curve.errors[least] > _HOPELESS * found.error_in_budget:

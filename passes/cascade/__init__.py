@@ -48,6 +48,7 @@ _THIN, _LARGE = (
     1e8,
 )  # The share that a thin copy keeps, and the multiplies from which it pays.
 _COPY_TIME = 1.5  # Making the copy takes about this many times as long as all that came before.
+_CLOSE_ENOUGH = 0.94  # Any cascade uses half of the budget, so the last tenth of it gains much.
 _NO_GAIN = "no early answer pays within the amount or the budget"
 
 
@@ -193,7 +194,9 @@ class _Fitted:
             return outcome
 
         first = BUDGET * _FIRST_LOSS * self._job.task.leeway
-        return Moves(TradeoffCurve({ALL: offered}, convex=False), build, first, _LEAST_SAVING)
+        return Moves(
+            TradeoffCurve({ALL: offered}, convex=False), build, first, _LEAST_SAVING, _CLOSE_ENOUGH
+        )
 
     def _cross_validated(self, aim: Aim) -> CrossValidated | None:
         """None if the test samples come from elsewhere, so that these say nothing about them."""

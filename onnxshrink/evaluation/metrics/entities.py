@@ -16,7 +16,7 @@ from onnxshrink.evaluation.observation import Observation, Output
 from onnxshrink.utils.arrays import Array
 
 _OUTSIDE_SHARE = 0.5  # Without names, a tag that this share of the tokens has is the outside one.
-_CHANGED = Scale("changed entities", "% of the entities", 4.0)
+_CHANGED = Scale("changed entities", "% of the entities", 3.0)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Entities(ClassScores):
         before, after = (self._found(rows.sample, rows.place, x) for x in (rows.old, rows.new))
         agreement, changes = compare_sets(before, after)
         yield replace(evidence, agreement=agreement, changes=changes)
-        yield decisions.changed(_CHANGED, starts)
+        # The F1 has a bound. One on the changes too would refuse plain int8 on a few hundred texts.
+        yield replace(decisions.changed(_CHANGED, starts), bounded=False)
         yield decisions.calibration(decisions.found)
         yield from decisions.by_class(self, rows.old, rows.rival)
 
