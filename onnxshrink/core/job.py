@@ -262,7 +262,7 @@ def _unseen(model: ir.Model, task: Task, samples: Samples | None, work: float) -
         some = in_batches(spread(samples, int(count)), work)
         run = Session(with_scores(model, task.decisions)[0]).run
         for index in np.random.default_rng(0).permutation(some.batch_count):
-            outputs = run((batch := some.batch(index)).feed)
+            outputs = run((batch := some.batch(int(index))).feed)
             yield Pair(batch, outputs, outputs)
 
     return unseen_classes(task.metrics, reference(samples)) if samples else None

@@ -36,7 +36,7 @@ def unseen_classes(metrics: Sequence[Metric], reference: Iterable[Pair]) -> str 
         total, metric = counts[index], metrics[index]
         scarce = np.flatnonzero(total < min(_SHOWN, RARE * total.mean() + 1))
         if len(scarce) and total[scarce].sum() < _VOUCHING:
-            names = ", ".join(metric.class_name(each) for each in scarce[:_LISTED])
+            names = ", ".join(metric.class_name(int(each)) for each in scarce[:_LISTED])
             more = f" and {len(scarce) - _LISTED} more" if len(scarce) > _LISTED else ""
             return f"{'classes' if len(scarce) > 1 else 'class'} {names}{more} of {metric.output}"
     return None

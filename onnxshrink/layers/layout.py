@@ -54,7 +54,7 @@ class Layout:
 
     def to_tensor(self, matrix: Array) -> Array:
         moved = matrix.transpose(0, 2, 1).reshape([self.shape[axis] for axis in self.axes])
-        return np.ascontiguousarray(moved.transpose(np.argsort(self.axes)))
+        return np.ascontiguousarray(moved.transpose(np.argsort(self.axes).tolist()))
 
     def spread(self, per_channel: Array) -> Array:
         """One number per output channel, shaped to broadcast against the stored tensor."""

@@ -13,7 +13,7 @@ def channel_rows(tensor: Array, axis: int, positions: Array) -> Array:
         return tensor.reshape(-1, tensor.shape[-1])[positions]
     flat = tensor.reshape(*tensor.shape[:2], -1)
     sample, place = np.divmod(positions, flat.shape[2])
-    return flat[sample, :, place]
+    return np.asarray(flat[sample, :, place])
 
 
 def layer_rows(layer: Layer, x: Array, y: Array, positions: Array) -> tuple[Array, Array]:

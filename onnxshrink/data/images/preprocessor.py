@@ -148,7 +148,7 @@ def _values(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("do_normalize", "image_mean" in config):
         mean, std = config["image_mean"], config["image_std"]
     if rescales and config.get("rescale_offset"):
-        mean = np.add(mean, 1)
+        mean = np.add(np.asarray(mean), 1).tolist()
     if config.get("include_top"):
         std = np.multiply(std, config["image_std"])
     flips = config.get("do_flip_channel_order") or config.get("do_flip_channels")

@@ -110,7 +110,8 @@ class Boxes(Metric):
         both = (sides - np.maximum(first[:, None, :2], second[:, :2])).clip(0).prod(axis=2)
         areas = [(a[:, 2:] - a[:, :2]).clip(0).prod(axis=1) for a in (first, second)]
         same = (first[:, None] == second).all(axis=2)  # A box of no area still matches itself.
-        return np.where(same, 1.0, both / (areas[0][:, None] + areas[1] - both).clip(1e-30))
+        either = (areas[0][:, None] + areas[1] - both).clip(1e-30)
+        return np.asarray(np.where(same, 1.0, both / either))
 
     def evidence(self, parts: Sequence[Any]) -> Iterator[Evidence]:
         images = [image for part in parts for image in part]

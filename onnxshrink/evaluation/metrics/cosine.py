@@ -107,7 +107,8 @@ def _distances(old: Array, new: Array) -> Array:
     """100 x (1 - cosine), in a form that keeps its digits near zero."""
     old, new = _unit(np.nan_to_num(old)), _unit(np.nan_to_num(new))
     vanished = old.any(axis=-1) != new.any(axis=-1)
-    return np.where(vanished, 100.0, 50 * np.square(new - old).sum(axis=-1, dtype=np.float64))
+    distances = 50 * np.square(new - old).sum(axis=-1, dtype=np.float64)
+    return np.asarray(np.where(vanished, 100.0, distances))
 
 
 def _neighbours_lost(old: Array, new: Array) -> Array:

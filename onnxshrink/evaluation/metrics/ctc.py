@@ -73,19 +73,21 @@ class Ctc(ClassScores):
                 100.0 * np.array(list(map(edit_distance, texts, x, strict=False)))
                 for x in (old, new)
             )
-            rates = (float(each.sum() / max(lengths.sum(), 1)) for each in (before, after))
+            rates = (float(each.sum() / max(int(lengths.sum()), 1)) for each in (before, after))
             counted = Evidence(samples, after - before, lengths)
             counted = replace(counted, before=next(rates), after=next(rates))
-            evidence = with_counts(evidence, counted, before.sum() < 50 * lengths.sum())
+            evidence = with_counts(evidence, counted, bool(before.sum() < 50 * lengths.sum()))
         edits, lengths = (
             np.array(list(map(edit_distance, old, new, strict=False))),
             np.array(list(map(len, old))),
         )
         changes = [
-            Change(int(samples[n]), edits[n], *(" ".join(map(str, x[n])) for x in (old, new)))
+            Change(
+                int(samples[n]), float(edits[n]), *(" ".join(map(str, x[n])) for x in (old, new))
+            )
             for n in np.flatnonzero(edits)
         ]
-        agreement = 100 * (1 - float(edits.sum() / max(lengths.sum(), 1)))
+        agreement = 100 * (1 - float(edits.sum() / max(int(lengths.sum()), 1)))
         yield replace(evidence, agreement=agreement, changes=changes)
         yield Evidence(samples, 100.0 * edits, lengths.clip(1), guard=_EDITS, bounded=False)
 

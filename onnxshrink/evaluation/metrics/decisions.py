@@ -159,7 +159,8 @@ def beats_chance(answers: Array, labels: Array) -> bool:
     size = int(max(answers.max(initial=0), labels.max(initial=0))) + 1
     given, wanted = (np.bincount(a, minlength=size) / max(len(a), 1) for a in (answers, labels))
     chance = float(given @ wanted)
-    return len(labels) > 0 and np.mean(answers == labels) > chance + ABOVE_CHANCE * (1 - chance)
+    least = chance + ABOVE_CHANCE * (1 - chance)
+    return len(labels) > 0 and float(np.mean(answers == labels)) > least
 
 
 @dataclass(frozen=True)
